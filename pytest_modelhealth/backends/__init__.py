@@ -1,0 +1,1 @@
+"""Frameworks: build a model, step it, and measure it into a dump."""

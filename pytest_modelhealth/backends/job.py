@@ -1,0 +1,27 @@
+"""The contract between `exam` and a backend."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytest_modelhealth.dump.records import Record
+from pytest_modelhealth.spec.options import Options
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model to train for a few steps, under a seed that is already set."""
+
+    model: Any
+    options: Options
+    record: Record  # to fill; `header.run` already holds the seed, the device and the checks
+    hook: Any  # for the step and evaluation hooks
+    root: Path  # locations under it are written as relative paths
+    borrowed: bool  # the user's own instance, to be left as it was found
+
+
+# Runs the job and returns a function that gives the final prediction.
+Backend = Callable[[Job], Callable[[], Any]]

@@ -1,0 +1,1 @@
+"""From a dump to findings. Backends measure; checks judge."""

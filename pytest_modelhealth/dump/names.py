@@ -1,0 +1,81 @@
+"""Dotted paths, tensor names, and the globs that select them. This module imports no numpy."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Any
+
+from pytest_modelhealth.errors import ArgumentError
+
+ACTIVATIONS = ("input", "output", "output_grad")
+ROLES = (*ACTIVATIONS, "weight", "grad", "update")
+
+
+def tensor_name(owner: str, role: str) -> str:
+    """`conv1.weight`, `conv1.weight:grad`, `conv1:output`. The owner is a parameter or a node."""
+    return owner if role == "weight" else f"{owner}:{role}"
+
+
+def join(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent and child else parent or child
+
+
+def parent_of(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The path, then each of its ancestors, ending with the root ""."""
+    while path:
+        yield path
+        path = parent_of(path)
+    yield ""
+
+
+def is_under(path: str, ancestor: str) -> bool:
+    return not ancestor or path == ancestor or path.startswith(ancestor + ".")
+
+
+def common_ancestor(paths: Iterable[str]) -> str:
+    first, *rest = paths
+    return next(a for a in lineage(first) if all(is_under(path, a) for path in rest))
+
+
+def class_id(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def glob_matches(glob: str, path: str) -> bool:
+    """`*` stays within one segment; `**` spans any number of them, none included."""
+    return _compile(glob).fullmatch(f".{path}" if path else "") is not None
+
+
+@lru_cache(maxsize=1024)
+def _compile(glob: str) -> re.Pattern[str]:
+    def translate(segment: str) -> str:
+        if segment == "**":
+            return r"(?:\.[^.]*)*"
+        return r"\." + re.sub(r"(\\\*)+", "[^.]*", re.escape(segment)).replace(r"\?", "[^.]")
+
+    return re.compile("".join(map(translate, glob.split("."))) if glob else "")
+
+
+def selects(selector: Any, path: str, classes: Sequence[str] = ()) -> bool:
+    """Whether a glob, regex, module class, or list of those picks the path.
+
+    `classes` holds the `class_id` of the module at that path and of each of its bases.
+    """
+    if isinstance(selector, str):
+        return glob_matches(selector, path)
+    if isinstance(selector, re.Pattern):
+        return selector.search(path) is not None
+    if isinstance(selector, type):
+        return class_id(selector) in classes
+    if isinstance(selector, list | tuple | set | frozenset):
+        return any(selects(one, path, classes) for one in selector)
+    raise ArgumentError(
+        f"Layers are selected by a glob such as 'blocks.*', a compiled regex, a module class "
+        f"or a list of those, not by {selector!r:.80}."
+    )

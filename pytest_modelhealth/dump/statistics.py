@@ -1,0 +1,118 @@
+"""The ten numbers kept of every tensor, and the statistics that follow from them.
+
+Minimum, maximum and sums cover the finite values only, so rows merge exactly across calls and
+ranks. The counts of NaN and Inf then bring each statistic back to what numpy would give.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_modelhealth.errors import ModelHealthError, did_you_mean
+
+Rows = NDArray[np.float64]  # [..., WIDTH]; a count of 0 means "not measured"
+
+WIDTH = 10
+COUNT, NAN, POSINF, NEGINF, ZEROS, MIN, MAX, SUM, ABS_SUM, SQUARE_SUM = range(WIDTH)
+_EMPTY = (0.0, 0.0, 0.0, 0.0, 0.0, np.inf, -np.inf, 0.0, 0.0, 0.0)
+
+
+def empty_rows(count: int) -> Rows:
+    return np.full((count, WIDTH), _EMPTY)
+
+
+def measure_array(array: NDArray[Any]) -> Rows:
+    """The row of a numpy array. Complex values count by their magnitude."""
+    values = np.ravel(np.abs(array) if np.iscomplexobj(array) else array).astype(np.float64)
+    finite = values[np.isfinite(values)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        return np.array(
+            [
+                values.size,
+                np.isnan(values).sum(),
+                np.isposinf(values).sum(),
+                np.isneginf(values).sum(),
+                (values == 0).sum(),
+                finite.min(initial=np.inf),
+                finite.max(initial=-np.inf),
+                finite.sum(),
+                np.abs(finite).sum(),
+                np.square(finite).sum(),
+            ]
+        )
+
+
+def pool(rows: Rows, groups: NDArray[np.integer[Any]], count: int) -> Rows:
+    """`count` rows: row i describes together all the `rows` whose group is i."""
+    pooled = empty_rows(count)
+    for column in range(WIDTH):
+        if column not in (MIN, MAX):
+            pooled[:, column] = np.bincount(groups, rows[:, column], count)
+    np.minimum.at(pooled[:, MIN], groups, rows[:, MIN])
+    np.maximum.at(pooled[:, MAX], groups, rows[:, MAX])
+    return pooled
+
+
+def unscale(rows: Rows, scale: float | Rows) -> Rows:
+    """The rows that the same tensors would give after division by a positive `scale`."""
+    result = rows.copy()
+    for column in (MIN, MAX, SUM, ABS_SUM, SQUARE_SUM, SQUARE_SUM):
+        result[..., column] /= scale
+    return result
+
+
+def _where(rows: Rows, column: int, value: float) -> Rows:
+    return np.where(rows[..., column] > 0, value, 0.0)
+
+
+def _signed(rows: Rows, column: int) -> Rows:
+    infinite = _where(rows, POSINF, np.inf) + _where(rows, NEGINF, -np.inf)
+    return rows[..., column] + infinite + _where(rows, NAN, np.nan)
+
+
+def _unsigned(rows: Rows, column: int) -> Rows:
+    infinite = _where(rows, POSINF, np.inf) + _where(rows, NEGINF, np.inf)
+    return rows[..., column] + infinite + _where(rows, NAN, np.nan)
+
+
+def _extreme(rows: Rows, column: int, infinities: int, infinity: float) -> Rows:
+    value = np.where(rows[..., infinities] > 0, infinity, rows[..., column])
+    return value + _where(rows, NAN, np.nan)
+
+
+def _std(rows: Rows) -> Rows:
+    mean_square = _unsigned(rows, SQUARE_SUM) / rows[..., COUNT]
+    return np.sqrt(np.maximum(mean_square - _FORMULAS["mean"](rows) ** 2, 0.0))
+
+
+_FORMULAS: dict[str, Callable[[Rows], Rows]] = {
+    "count": lambda rows: rows[..., COUNT],
+    "nan_count": lambda rows: rows[..., NAN],
+    "inf_count": lambda rows: rows[..., POSINF] + rows[..., NEGINF],
+    "zero_count": lambda rows: rows[..., ZEROS],
+    "zero_fraction": lambda rows: rows[..., ZEROS] / rows[..., COUNT],
+    "min": lambda rows: _extreme(rows, MIN, NEGINF, -np.inf),
+    "max": lambda rows: _extreme(rows, MAX, POSINF, np.inf),
+    "abs_max": lambda rows: np.maximum(-_FORMULAS["min"](rows), _FORMULAS["max"](rows)),
+    "mean": lambda rows: _signed(rows, SUM) / rows[..., COUNT],
+    "abs_mean": lambda rows: _unsigned(rows, ABS_SUM) / rows[..., COUNT],
+    "rms": lambda rows: np.sqrt(_unsigned(rows, SQUARE_SUM) / rows[..., COUNT]),
+    "norm": lambda rows: np.sqrt(_unsigned(rows, SQUARE_SUM)),
+    "std": _std,
+}
+STATISTICS = tuple(_FORMULAS)
+
+
+def statistic(name: str, rows: Rows) -> Rows:
+    """One value a row, as numpy would compute it in float64 from the whole tensor."""
+    if name not in _FORMULAS:
+        raise ModelHealthError(
+            f"Unknown statistic {name!r}.{did_you_mean(name, STATISTICS)} "
+            f"The statistics are {', '.join(STATISTICS)}."
+        )
+    with np.errstate(all="ignore"):
+        return _FORMULAS[name](rows)

@@ -1,0 +1,1 @@
+"""Joins options, backends, checks and results into one run."""

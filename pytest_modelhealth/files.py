@@ -1,0 +1,31 @@
+"""Writing files so that a reader sees the old content or the new, never a part."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_modelhealth.errors import ModelHealthError
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace `path`, making its folder if needed. Text is UTF-8 with the newlines it has."""
+    data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
+    draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_bytes(data)
+        os.replace(draft, path)
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def cannot_write(path: Path, error: OSError) -> ModelHealthError:
+    return ModelHealthError(
+        f"Cannot write {path}: {error.strerror or error}. "
+        "Check that the disk has space and that the folder is writable."
+    )

@@ -1,0 +1,1 @@
+"""What a test asserts on: Health and Series."""

@@ -1,0 +1,1 @@
+"""The pytest adapter: marker, fixtures, flags and summary."""

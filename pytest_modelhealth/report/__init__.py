@@ -1,0 +1,1 @@
+"""Findings and tables, rendered for people and for tools."""

@@ -1,0 +1,1 @@
+"""What the user asked for: options, configs and synthetic data."""

@@ -1,0 +1,215 @@
+"""The options of a run: one set of names for the marker, `examine`, configs and the command line."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from pytest_modelhealth.dump.finding import CHECK_KINDS, Allow, check_kind
+from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
+
+ACCUMULATING = ("allow", "watch", "overrides")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Options after checking and merging. None means off, or inferred."""
+
+    model: Any = None
+    overrides: tuple[str | tuple[str, Any], ...] = ()  # Hydra strings and (key, value), in order
+    user_dir: str | os.PathLike[str] | None = None
+    component: str | None = None
+    inputs: Any = None
+    targets: Any = None
+    loss: Any = None
+    compute_loss: Any = None
+    output: str | int | None = None
+    optimizer: Any = None
+    scheduler: Any = None
+    clip_norm: float | None = None
+    accumulate: int = 1
+    precision: str | None = None
+    dropout: float | None = None
+    train: Any = None
+    steps: int = 3
+    seed: int = 0
+    device: str = "cpu"
+    checks: tuple[str, ...] | None = None
+    allow: tuple[Allow, ...] = ()
+    watch: tuple[Any, ...] = ()
+    causal: bool = False
+    padding_mask: str | int | None = None
+    batch_dim: int | None = 0
+    keep: Any = None
+    tolerance: float | Mapping[str, float] | None = None
+
+    def wants(self, *kinds: str) -> bool:
+        """Whether any of these kinds of check runs."""
+        return self.checks is None or any(kind in self.checks for kind in kinds)
+
+
+NAMES = tuple(field.name for field in fields(Options))
+
+
+def validated(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The given options in their one normal form. Validating twice changes nothing."""
+    for name in given:
+        if name not in NAMES:
+            near = did_you_mean(name, NAMES) or f" The options are {', '.join(NAMES)}."
+            raise ArgumentError(f"Unknown option {name!r}.{near}")
+    return {
+        name: _PARSERS[name](name, value) if name in _PARSERS else value
+        for name, value in given.items()
+    }
+
+
+def merged(*levels: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge key by key, from the weakest level to the strongest."""
+    result: dict[str, Any] = {}
+    for level in levels:
+        for name, value in validated(level).items():
+            result[name] = (*result.get(name, ()), *value) if name in ACCUMULATING else value
+    return result
+
+
+_Parser = Callable[[str, Any], Any]
+
+
+def _refuse(name: str, value: Any, expected: str) -> ModelHealthError:
+    return ArgumentError(f"{name}={value!r:.80} is not valid: {name} must be {expected}.")
+
+
+def _optional(parse: _Parser) -> _Parser:
+    return lambda name, value: None if value is None else parse(name, value)
+
+
+def _instance(types: Any, expected: str) -> _Parser:
+    def parse(name: str, value: Any) -> Any:
+        if not isinstance(value, types):
+            raise _refuse(name, value, expected)
+        return value
+
+    return parse
+
+
+def _number(expected: str, accept: Callable[[float], bool], *, whole: bool = False) -> _Parser:
+    def parse(name: str, given: Any) -> float:
+        value = given
+        if isinstance(given, str):
+            if re.fullmatch(r"\s*[-+]?\d+,\d+\s*", given):
+                raise _refuse(name, given, f"{expected}, written with a point and no comma")
+            try:
+                value = int(given) if given.strip().isdigit() else float(given)
+            except ValueError:
+                raise _refuse(name, given, expected) from None
+        if isinstance(value, bool) or not isinstance(value, Real) or not accept(value):  # type: ignore[arg-type]
+            raise _refuse(name, given, expected)
+        if whole and not (isinstance(value, Integral) or float(value).is_integer()):
+            raise _refuse(name, given, expected)
+        return math.trunc(value) if whole else float(value)
+
+    return parse
+
+
+_count = _number("a whole number, 1 or more", lambda value: value >= 1, whole=True)
+_factor = _number("a factor of 1 or more", lambda value: value >= 1)
+
+
+def _boolean(name: str, value: Any) -> bool:
+    if isinstance(value, str):
+        value = {"true": True, "false": False}.get(value.strip().lower(), value)
+    if not isinstance(value, bool):
+        raise _refuse(name, value, "True or False")
+    return value
+
+
+def _precision(name: str, value: Any) -> str | None:
+    if value not in (None, "fp32", "bf16", "fp16"):
+        raise _refuse(name, value, "'bf16', 'fp16' or None")
+    return None if value == "fp32" else value
+
+
+def _device(name: str, value: Any) -> str:
+    if not re.fullmatch(r"[a-z]+(:\d+)?", str(value)):
+        raise _refuse(name, value, "a device such as 'cpu', 'cuda' or 'cuda:1'")
+    return str(value)
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    if value is None:
+        return ()
+    is_list = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    return tuple(value) if is_list else (value,)
+
+
+def _checks(name: str, value: Any) -> tuple[str, ...] | None:
+    if value is None or value == "all":
+        return None
+    kinds = _several(value)
+    for kind in kinds:
+        check_kind(kind, CHECK_KINDS, name)
+    return kinds
+
+
+def _allow(name: str, value: Any) -> tuple[Allow, ...]:
+    def waiver(one: Any) -> Allow:
+        if isinstance(one, Allow):
+            return one
+        if isinstance(one, Mapping) and set(one) - {"layers"} == {"kind", "reason"}:
+            return Allow(**one)
+        raise _refuse(name, one, "a list of Allow(kind, layers, reason=...), or of such mappings")
+
+    return tuple(map(waiver, _several(value)))
+
+
+def _overrides(name: str, value: Any) -> tuple[str | tuple[str, Any], ...]:
+    result: list[str | tuple[str, Any]] = []
+    for one in _several(value):
+        for entry in one.items() if isinstance(one, Mapping) else [one]:
+            is_pair = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str)
+            if not is_pair and not isinstance(entry, str):
+                raise _refuse(name, value, "a mapping of dotted keys, or a list of 'key=value'")
+            result.append(entry)
+    return tuple(result)
+
+
+def _tolerance(name: str, value: Any) -> float | dict[str, float]:
+    if isinstance(value, Mapping):
+        return {glob: _factor(name, factor) for glob, factor in value.items()}
+    return float(_factor(name, value))
+
+
+_PARSERS: dict[str, _Parser] = {
+    "overrides": _overrides,
+    "user_dir": _optional(_instance(str | os.PathLike, "the path of a folder")),
+    "component": _optional(_instance(str, "a name")),
+    "loss": _optional(_instance((Callable, Mapping), "a function loss(output, targets)")),
+    "compute_loss": _optional(_instance(Callable, "a function of (model, inputs, targets)")),
+    "output": _optional(_instance(str | int, "a key, an index or a module path")),
+    "optimizer": _optional(
+        _instance((Callable, Mapping), "a function optimizer(model), or a config mapping")
+    ),
+    "scheduler": _optional(
+        _instance((Callable, Mapping), "a function scheduler(optimizer), or a config mapping")
+    ),
+    "clip_norm": _optional(_number("a norm, or 0 for no clipping", lambda value: value >= 0)),
+    "accumulate": _count,
+    "precision": _precision,
+    "dropout": _optional(_number("a rate from 0 to 1", lambda value: 0 <= value <= 1)),
+    "train": _optional(_instance((Callable, str, list, tuple), "a function or a command line")),
+    "steps": _count,
+    "seed": _number("a whole number from 0 to 2**32 - 1", lambda v: 0 <= v < 2**32, whole=True),
+    "device": _device,
+    "checks": _checks,
+    "allow": _allow,
+    "watch": lambda name, value: _several(value),
+    "causal": _boolean,
+    "padding_mask": _optional(_instance(str | int, "the key or position of the mask in inputs")),
+    "batch_dim": _optional(_number("an axis or None", lambda value: value >= 0, whole=True)),
+    "tolerance": _optional(_tolerance),
+}
