@@ -1,0 +1,127 @@
+"""Turns any kind of tensor into plain, strided pieces that are safe to compute with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch._subclasses.fake_tensor import FakeTensor
+
+_WIDER = {
+    torch.float32: torch.float32,
+    torch.float64: torch.float64,
+    torch.complex32: torch.complex64,
+    torch.complex64: torch.complex64,
+    torch.complex128: torch.complex128,
+}
+
+
+class Contents(NamedTuple):
+    """What a tensor holds: plain strided tensors, and the zeros that a sparse one leaves out."""
+
+    parts: list[Tensor]
+    implicit_zeros: int = 0
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor. Any other tensor is returned as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def has_values(tensor: Tensor) -> bool:
+    return not (
+        isinstance(tensor, FakeTensor)
+        or torch.nn.parameter.is_lazy(tensor)
+        or _functorch.is_functorch_wrapped_tensor(tensor)
+        or _functorch.is_legacy_batchedtensor(tensor)
+        or tensor.is_meta
+        or tensor.numel() == 0
+        or _is_freed(tensor)
+    )
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """Sharded training frees a weight by shrinking its storage, and leaves its shape."""
+    if tensor.layout != torch.strided or _is_wrapper(tensor) or tensor._is_zerotensor():
+        return False
+    return tensor.untyped_storage().nbytes() == 0
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    return not (tensor.layout == torch.strided or tensor.is_nested or tensor.is_mkldnn)
+
+
+def unpack(tensor: Tensor) -> Contents:
+    """The contents of a tensor that `has_values`, outside the autograd graph."""
+    if tensor.is_nested:
+        return Contents([part.detach() for part in tensor.detach().unbind()])
+    if _is_wrapper(tensor):
+        return Contents(_unwrap(tensor))
+    with torch._C.DisableTorchFunctionSubclass():
+        tensor = tensor.detach()
+    if is_sparse(tensor):
+        stored = (tensor.coalesce() if tensor.is_sparse else tensor).values()
+        return Contents([stored], tensor.numel() - stored.numel())
+    if tensor._is_zerotensor():
+        return Contents([torch.zeros((), device=tensor.device).expand(tensor.shape)])
+    if tensor.is_quantized:
+        return Contents([tensor.dequantize()])
+    return Contents([tensor.to_dense() if tensor.is_mkldnn else tensor])
+
+
+def _unwrap(tensor: Tensor) -> list[Tensor]:
+    """A subclass that defines its own operations has to produce its values itself."""
+    try:
+        if type(tensor).dequantize is not Tensor.dequantize:
+            plain = tensor.dequantize()
+        else:
+            plain = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            plain.copy_(tensor)
+    except (RuntimeError, TypeError, ValueError, AssertionError):
+        return []  # each such class refuses an operation in its own way
+    return [] if _is_wrapper(plain) else [plain.detach()]
+
+
+def in_memory_order(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Permute tensors of one shape alike, so that the first is contiguous if it has no gaps."""
+    if tensors[0].is_contiguous():
+        return tensors
+    order = sorted(range(tensors[0].dim()), key=tensors[0].stride().__getitem__, reverse=True)
+    return tuple(tensor.permute(order) for tensor in tensors)
+
+
+def pieces(limit: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Cut tensors of one shape alike, into views of at most `limit` values."""
+    count = tensors[0].numel()
+    if count <= limit:
+        yield tensors
+    elif (rows := limit * len(tensors[0]) // count) > 0:
+        yield from zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+    else:
+        for row in zip(*tensors, strict=True):
+            yield from pieces(limit, *row)
+
+
+def widened(piece: Tensor) -> Tensor:
+    """The same values in a type that can be summed and subtracted."""
+    narrow = piece.is_floating_point() or piece.itemsize < 4 or piece.is_mps  # MPS has no float64
+    return piece.to(_WIDER.get(piece.dtype, torch.float32 if narrow else torch.float64))
+
+
+def flat_reals(piece: Tensor) -> Tensor:
+    """A contiguous vector of float32 or float64. Complex values count by their magnitude."""
+    piece = widened(piece)
+    return (piece.abs() if piece.is_complex() else piece.resolve_neg()).contiguous().view(-1)
+
+
+def change(now: Tensor, before: Tensor) -> Tensor:
+    """`now - before`, where an infinity that stays as it was has not changed."""
+    now, before = widened(now), widened(before.to(now.device))
+    return (now - before).masked_fill_(now == before, 0)
