@@ -1,0 +1,1 @@
+"""Format version 1 of a dump folder, as docs/dump-format.md describes it."""

@@ -1,0 +1,179 @@
+"""Streaming one rank's record into a dump folder."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_modelhealth.dump.disk import layout
+from pytest_modelhealth.dump.disk.arrays import Arrays, read_index
+from pytest_modelhealth.dump.disk.layout import Block, KeptValue, Manifest, Part
+from pytest_modelhealth.dump.records import Chunk, Header
+from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.files import cannot_write, write_atomically
+
+_DRAFT = re.compile(r"\.[0-9a-f]{12}\.tmp")  # as `write_atomically` names them
+
+
+class FolderStore:
+    """A `Store` that holds nothing in memory, and leaves a readable dump after every step.
+
+    It replaces an earlier dump in `folder`. Ranks need no coordination: they write equal
+    manifests and separate parts, and `run_id` tells this run's parts from stale ones.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        rank: int = 0,
+        world_size: int = 1,
+        run_id: str | None = None,
+    ) -> None:
+        if not 0 <= rank < world_size:
+            raise ModelHealthError(f"There is no rank {rank} in a world of {world_size}.")
+        if run_id is None and world_size == 1:
+            run_id = os.urandom(8).hex()
+        self._root = Path(os.path.realpath(folder))
+        self._folder = self._root / layout.part_name(rank)
+        self._part = Part(run_id, rank, world_size, int.from_bytes(os.urandom(4), "little"))
+        self._statistics_end = self._values_end = self._tensors = 0
+        self._entries_crc = self._part.salt
+        self._revision: int | None = None
+        self._lost_a_step = False
+        self._arrays: Arrays | None = None
+        try:
+            self._claim()
+        except OSError as error:
+            raise cannot_write(self._root, error) from None
+
+    def append(self, header: Header, chunk: Chunk, values: Mapping[int, NDArray[Any]]) -> None:
+        lost_before, self._lost_a_step = self._lost_a_step, True
+        is_stale = (header.revision, len(header.tensors)) != (self._revision, self._tensors)
+        if is_stale or self._part.finished:
+            self._write_header(header, finished=False)
+        kept, values_end = self._write_values(values)
+        loss = None if chunk.loss is None else float(chunk.loss)
+        line = layout.to_json(Block(len(chunk.ids), loss, tuple(map(float, chunk.rates)), kept))
+        block = b"%b\n%b%b" % (line, _bytes(chunk.ids, "<i8"), _bytes(chunk.rows, "<f8"))
+        with self._writing(layout.STATISTICS, self._statistics_end) as file:
+            file.write(block)
+        self._commit(chunk, block, values_end)
+        self._lost_a_step = lost_before
+
+    def finish(self, header: Header) -> None:
+        self._write_header(header, finished=not self._lost_a_step)
+
+    def steps(self) -> list[int]:
+        return self._read().steps()
+
+    def chunks(self, step: int) -> list[Chunk]:
+        return self._read().chunks(step)
+
+    def value(self, tensor: int, step: int) -> NDArray[Any] | None:
+        return self._read().value(tensor, step)
+
+    def _read(self) -> Arrays:
+        if self._arrays is None:
+            index = read_index(self._root, self._part)
+            self._arrays = Arrays(self._root, self._part, index, self._tensors)
+        return self._arrays
+
+    def _claim(self) -> None:
+        _refuse_other_content(self._root)
+        part = self._part
+        manifest = Manifest(layout.FORMAT, layout.VERSION, part.run_id, part.world_size)
+        # The manifest comes first: a rank that starts later must find a dump here.
+        write_atomically(self._root / layout.MANIFEST, layout.seal(manifest))
+        for rank in layout.ranks_in(self._root) if part.rank == 0 else [part.rank]:
+            if rank == part.rank or rank >= part.world_size:
+                _remove(self._root / layout.part_name(rank))
+        draft = _draft_beside(self._folder)
+        draft.mkdir()
+        for name in (layout.INDEX, layout.STATISTICS, layout.VALUES):
+            (draft / name).touch()
+        (draft / layout.HEADER).write_bytes(layout.seal({"part": part, "header": Header()}))
+        draft.rename(self._folder)
+
+    def _write_header(self, header: Header, *, finished: bool) -> None:
+        part = replace(self._part, finished=finished)
+        content = layout.seal({"part": part, "header": header})
+        write_atomically(self._folder / layout.HEADER, content)
+        self._part, self._revision, self._tensors = part, header.revision, len(header.tensors)
+
+    def _write_values(self, values: Mapping[int, NDArray[Any]]) -> tuple[list[KeptValue], int]:
+        kept, offset = [], self._values_end
+        with self._writing(layout.VALUES, offset) as file:
+            for tensor, value in values.items():
+                dtype = value.dtype.newbyteorder("<").str
+                data = _bytes(value, dtype)
+                crc = zlib.crc32(data, self._part.salt)
+                kept.append(KeptValue(int(tensor), dtype, list(value.shape), offset, crc))
+                offset += file.write(data)
+        return kept, offset
+
+    def _commit(self, chunk: Chunk, block: bytes, values_end: int) -> None:
+        part, statistics_end = self._part, self._statistics_end + len(block)
+        block_crc = zlib.crc32(block, part.salt)
+        entry = _bytes([chunk.step, chunk.optimizer, statistics_end, values_end, block_crc], "<i8")
+        entries_crc = zlib.crc32(entry, self._entries_crc)
+        entry += _bytes([entries_crc], "<i8")
+        with self._writing(layout.INDEX, part.chunks * layout.ENTRY_BYTES) as file:
+            file.write(entry)
+        index_crc = zlib.crc32(entry, part.index_crc)
+        self._part = replace(part, chunks=part.chunks + 1, index_crc=index_crc)
+        self._statistics_end, self._values_end = statistics_end, values_end
+        self._entries_crc, self._arrays = entries_crc, None
+
+    @contextmanager
+    def _writing(self, name: str, offset: int) -> Iterator[BinaryIO]:
+        """Write after the last committed byte, over whatever a failed write left there."""
+        try:
+            with (self._folder / name).open("r+b") as file:
+                file.seek(offset)
+                yield file
+        except OSError as error:
+            raise cannot_write(self._folder / name, error) from None
+
+
+def _bytes(array: Any, dtype: str) -> bytes:
+    return np.asarray(array, dtype).tobytes()
+
+
+def _refuse_other_content(root: Path) -> None:
+    if not root.exists():
+        return
+    if root.is_dir() and all(_DRAFT.fullmatch(path.name) for path in root.iterdir()):
+        return
+    try:
+        with layout.reading(root, layout.MANIFEST) as file:
+            content = json.load(file)
+    except ModelHealthError:
+        content = None
+    if not isinstance(content, dict) or content.get("format") != layout.FORMAT:
+        raise ModelHealthError(
+            f"{root} exists and is not a dump, so it is left as it is. "
+            "Record into a new or empty folder."
+        )
+
+
+def _draft_beside(path: Path) -> Path:
+    return path.with_name(f".{os.urandom(6).hex()}.tmp")
+
+
+def _remove(path: Path) -> None:
+    """Remove a part in one move, so that a kill leaves no half of it. Links are not followed."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path.rename(_draft_beside(path)))
+    else:
+        path.unlink(missing_ok=True)
