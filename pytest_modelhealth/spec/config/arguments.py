@@ -1,0 +1,102 @@
+"""A target's signature as the schema of its config."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from inspect import Parameter
+from typing import Any
+
+from pytest_modelhealth.errors import ArgumentError, did_you_mean
+from pytest_modelhealth.spec.config.tree import Unclear, clear, key_path
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+def parameters_of(target: Callable[..., Any]) -> dict[str, Parameter]:
+    """The named parameters. There are none to be seen in a function written in C."""
+    found = _signature(target)
+    every = found.parameters.values() if found else ()
+    return {one.name: one for one in every if one.kind not in _VARIADIC}
+
+
+def missing_arguments(
+    target: Callable[..., Any], positional: int, keywords: Mapping[str, Any]
+) -> list[str]:
+    return [
+        name
+        for position, (name, one) in enumerate(parameters_of(target).items())
+        if one.default is one.empty
+        and name not in keywords
+        and (position >= positional or one.kind is one.KEYWORD_ONLY)
+    ]
+
+
+def check_arguments(
+    target: Callable[..., Any],
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+    where: str,
+    *,
+    complete: bool,
+) -> None:
+    """Refuse a call that the signature would refuse, by its key path."""
+    signature, names = _signature(target), parameters_of(target)
+    if signature is None:
+        return
+    title = getattr(target, "__name__", "its target")
+    takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
+    for key in keywords:
+        if not isinstance(key, str) or (key not in names and not takes_any):
+            near = did_you_mean(key, names) or f" It takes: {', '.join(names) or 'nothing'}."
+            raise ArgumentError(f"{key_path(where, key)} is not an argument of {title}.{near}")
+    if complete and (missing := missing_arguments(target, len(args), keywords)):
+        raise ArgumentError(
+            f"{key_path(where, missing[0])} is missing: {title} needs {', '.join(missing)}."
+        )
+    try:
+        signature.bind_partial(*args, **keywords)
+    except TypeError as error:
+        raise ArgumentError(f"{key_path(where, '_args_')} do not fit {title}: {error}.") from None
+
+
+def as_declared(text: str, parameter: Parameter | None, where: str) -> Any:
+    """Text as the type that the parameter declares: "3" for a number, `no` for a boolean."""
+    kinds, word = _declared_kinds(parameter), text.strip().lower()
+    if kinds == {"bool"} and word in _BOOLEANS:
+        return as_boolean(text)
+    if kinds == {"str"} and word in _BOOLEANS:
+        return str(text)
+    if isinstance(text, Unclear) or not kinds or not kinds <= {"int", "float"}:
+        return clear(text)
+    if re.fullmatch(r"[-+]?\d+,\d+", word):
+        raise ArgumentError(f"{where} is {text!r}. Write a number with a point and no comma.")
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    if parameter is not None and parameter.annotation in (int, float, "int", "float"):
+        raise ArgumentError(f"{where} is {text!r:.60}, but it must be a number.")
+    return text
+
+
+def as_boolean(text: str) -> bool | str:
+    """The boolean that the text spells, or the text."""
+    return _BOOLEANS.get(text.strip().lower(), text)
+
+
+def _declared_kinds(parameter: Parameter | None) -> set[str]:
+    if parameter is None:
+        return set()
+    if parameter.annotation is parameter.empty:
+        return {type(parameter.default).__name__} & {"bool", "int", "float", "str"}
+    return set(re.findall(r"\b(?:bool|int|float|str|Literal|Any)\b", str(parameter.annotation)))
+
+
+def _signature(target: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(target)
+    except (TypeError, ValueError):
+        return None

@@ -1,0 +1,64 @@
+"""Reading a config's text as editors save it, and the limits that every format shares."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+
+from pytest_modelhealth.errors import ModelHealthError
+
+MAX_BYTES = 4 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 200_000
+
+TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep, which is the limit."
+
+# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def read_text(path: Path, name: str) -> str:
+    """The file's text, with no byte-order mark and plain newlines. `name` is for messages."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ModelHealthError(f"Cannot read {name}: {error.strerror or error}.") from None
+    if len(raw) > MAX_BYTES:
+        raise ModelHealthError(
+            f"{name} is too large: the limit for a config is {MAX_BYTES // 2**20} MiB. "
+            "Keep data and weights in files of their own."
+        )
+    text = _decoded(raw, name).lstrip("\ufeff")
+    if "\0" in text:
+        raise ModelHealthError(f"{name} is a binary file. Pass the model's config, which is text.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def error_at(name: str, line: int, problem: str) -> ModelHealthError:
+    return ModelHealthError(f"{name}, line {line}: {problem}")
+
+
+def _decoded(raw: bytes, name: str) -> str:
+    encoding = _encoding_of(raw)
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
+        problem = f"this is not {encoding.upper()} text. Save the config as UTF-8."
+        raise error_at(name, line, problem) from None
+
+
+def _encoding_of(raw: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if raw.startswith(mark):
+            return encoding
+    # With no mark, UTF-16 shows in the zero half of the first character, which is ASCII.
+    if len(raw) >= 2 and raw[:2].count(0) == 1:
+        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    return "utf-8"
