@@ -10,11 +10,15 @@ if TYPE_CHECKING:
     from pytest_modelhealth.dump.finding import Allow as Allow
     from pytest_modelhealth.dump.finding import Finding as Finding
     from pytest_modelhealth.errors import ModelHealthError as ModelHealthError
+    from pytest_modelhealth.health.health import Health as Health
+    from pytest_modelhealth.health.series import Series as Series
 
 _HOMES = {
     "Allow": "dump.finding",
     "Finding": "dump.finding",
+    "Health": "health.health",
     "ModelHealthError": "errors",
+    "Series": "health.series",
 }
 
 __all__ = sorted(_HOMES)

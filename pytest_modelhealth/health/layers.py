@@ -1,0 +1,98 @@
+"""The layers of a recorded run, and which of them a selector means."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from pytest_modelhealth.dump.names import lineage, parent_of, selects
+from pytest_modelhealth.dump.records import Header, Node, Parameter
+from pytest_modelhealth.errors import ModelHealthError, did_you_mean
+from pytest_modelhealth.report.words import listed
+
+
+class Layers:
+    """A shared module or a tied parameter is listed under each of its paths."""
+
+    def __init__(self, header: Header) -> None:
+        self.nodes: dict[str, Node] = {}
+        self._paths: list[str] = []  # each module, then the parameters that it owns
+        self._owned: dict[str, dict[str, Parameter]] = defaultdict(dict)
+        self._under: dict[str, dict[str, Parameter]] = defaultdict(dict)
+        for parameter in header.parameters.values():
+            for path in (parameter.name, *parameter.aliases):
+                self._owned[parent_of(path)][path] = parameter
+                for ancestor in lineage(path):
+                    self._under[ancestor][parameter.name] = parameter
+        for node in header.nodes.values():
+            self.nodes.update(dict.fromkeys((node.name, *node.aliases), node))
+        for path in {**self.nodes, **self._owned}:
+            self._paths += [path, *self._owned.get(path, ())]
+
+    def parameters_under(self, path: str) -> list[Parameter]:
+        return list(self._under.get(path, {}).values())
+
+    def leaves(self) -> list[str]:
+        return [path for path, node in self._modules().items() if node.is_leaf]
+
+    def trainable(self) -> list[str]:
+        """Each module that owns a trainable parameter."""
+        return [
+            path
+            for path in self._modules()
+            if any(parameter.trainable for parameter in self._owned.get(path, {}).values())
+        ]
+
+    def select(self, selector: Any) -> list[str]:
+        """The paths, in the model's order or a list's. Every entry of a list must match."""
+        if isinstance(selector, set | frozenset):
+            selector = sorted(selector, key=repr)
+        if isinstance(selector, list | tuple):
+            return list(dict.fromkeys(path for one in selector for path in self.select(one)))
+        paths = self._matches(selector)
+        if not paths:
+            raise ModelHealthError(f"No layer matches {spelled(selector)}.{self._advice(selector)}")
+        return paths
+
+    def _modules(self) -> dict[str, Node]:
+        return {node.name: node for node in self.nodes.values() if not node.is_call}
+
+    def _matches(self, selector: Any) -> list[str]:
+        if isinstance(selector, str) and (selector in self.nodes or selector in self._under):
+            return [selector]
+        wants_calls = _spells_call(selector)
+        picked: dict[str, None] = {}
+        for path in self._paths:
+            node = self.nodes.get(path)
+            if node is not None:
+                eligible = wants_calls or not node.is_call
+            else:  # A parameter is no row of its own where its module already is one.
+                eligible = parent_of(path) not in picked
+            if eligible and selects(selector, path, node.classes if node else ()):
+                picked[path] = None
+        return list(picked)
+
+    def _advice(self, selector: Any) -> str:
+        modules = self._modules()
+        if isinstance(selector, type):
+            classes = sorted({node.class_name for node in modules.values()})
+            return f" The model's classes are {listed(classes, 12)}."
+        text = selector.pattern if isinstance(selector, re.Pattern) else selector
+        if isinstance(selector, str) and self._matches(f"**.{text}"):
+            return f" A glob starts at the root: did you mean '**.{text}'?{self._near(text)}"
+        top = [path for path in modules if path and not parent_of(path)]
+        return self._near(text) or (f" The top-level layers are {listed(top, 8)}." if top else "")
+
+    def _near(self, text: str) -> str:
+        return did_you_mean(text, self._paths)
+
+
+def spelled(selector: Any) -> str:
+    return f"the class {selector.__name__}" if isinstance(selector, type) else repr(selector)
+
+
+def _spells_call(selector: Any) -> bool:
+    if isinstance(selector, re.Pattern):
+        return r"\(" in selector.pattern
+    return isinstance(selector, str) and "(" in selector

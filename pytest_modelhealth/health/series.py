@@ -1,0 +1,217 @@
+"""A table of layers by steps, made for plain `assert`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
+from pytest_modelhealth.health.alignment import aligned, constant
+from pytest_modelhealth.health.context import Context
+from pytest_modelhealth.report.series import Failure, Table, failure_text, table_text
+from pytest_modelhealth.report.words import counted, measured
+
+_RELATIONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+}
+
+
+class Comparison:
+    """True, or an `AssertionError` when its truth is asked: `not` cannot turn it into a pass."""
+
+    def __init__(self, outcome: Failure, context: Context) -> None:
+        self._outcome = outcome
+        self._context = context
+
+    def __bool__(self) -> bool:
+        __tracebackhide__ = True
+        if self._outcome.failing.any():
+            parts = [failure_text(self._outcome, self._context.style), self._context.text()]
+            raise AssertionError("\n\n".join(filter(None, parts)))
+        return True
+
+    def __repr__(self) -> str:
+        return f"<{self._outcome.claim} {'fails' if self._outcome.failing.any() else 'holds'}>"
+
+
+class Series:
+    """Layers by steps. A comparison must hold in every measured cell, and NaN fails them all."""
+
+    # Makes numpy leave `np.float64(1) < series` to our reflected method.
+    __array_ufunc__ = None
+
+    def __init__(self, table: Table, context: Context) -> None:
+        self._table = table
+        self._context = context
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return self._table.layers
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return self._table.steps
+
+    def min(self) -> float:
+        return float(self._cells().min())
+
+    def max(self) -> float:
+        return float(self._cells().max())
+
+    def spread(self) -> float:
+        """The largest value over the smallest."""
+        with np.errstate(all="ignore"):
+            return float(np.divide(self.max(), self.min()))
+
+    def to_numpy(self) -> NDArray[np.float64]:
+        """The values, layers by steps. If some cell is absent, this is a masked array."""
+        return _masked(self._table.values, self._table.present)
+
+    @overload
+    def __getitem__(self, key: str) -> NDArray[np.float64]: ...
+
+    @overload
+    def __getitem__(self, key: int) -> float: ...
+
+    def __getitem__(self, key: str | int) -> NDArray[np.float64] | float:
+        """A layer's values, one a step. A series of one row also takes a step: `loss[-1]`."""
+        table = self._table
+        if isinstance(key, int) and len(table.layers) == 1:
+            column = table.steps.index(pick_step(key, table.steps))
+            if not table.present[0, column]:
+                raise ModelHealthError(f"{table.name} has no measurement at step {key}.")
+            return float(table.values[0, column])
+        if key not in table.layers:
+            advice = did_you_mean(key, table.layers) or " Its `layers` lists the rows."
+            raise _UnknownLayerError(f"{table.name} has no row {key!r}.{advice}")
+        row = table.layers.index(key)
+        return _masked(table.values[row], table.present[row])
+
+    def __contains__(self, layer: object) -> bool:
+        return layer in self._table.layers
+
+    def __iter__(self) -> NoReturn:
+        raise ArgumentError("A series has two axes: loop over its `layers` or its `to_numpy()`.")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.array(self._table.values, dtype=dtype)
+
+    def __float__(self) -> float:
+        cells = self._cells()
+        if cells.size != 1:
+            raise ArgumentError(
+                f"{self._table.name} has {cells.size} values, not one. "
+                "Select one layer and one step, or use min() or max()."
+            )
+        return float(cells[0])
+
+    def __bool__(self) -> NoReturn:
+        raise ArgumentError(
+            f"A series is neither true nor false. Compare it, as in `assert {self._table.name} > 0`."
+        )
+
+    def __lt__(self, other: Any) -> Comparison:
+        return self._compare("<", other)
+
+    def __le__(self, other: Any) -> Comparison:
+        return self._compare("<=", other)
+
+    def __gt__(self, other: Any) -> Comparison:
+        return self._compare(">", other)
+
+    def __ge__(self, other: Any) -> Comparison:
+        return self._compare(">=", other)
+
+    def __eq__(self, other: Any) -> Comparison:  # type: ignore[override]
+        return self._compare("==", other)
+
+    def __ne__(self, other: Any) -> Comparison:  # type: ignore[override]
+        return self._compare("!=", other)
+
+    def __truediv__(self, other: Any) -> Series:
+        return self._combine("/", operator.truediv, *self._beside(other))
+
+    def __rtruediv__(self, other: Any) -> Series:
+        return self._combine("/", operator.truediv, *reversed(self._beside(other)))
+
+    def __mul__(self, other: Any) -> Series:
+        return self._combine("*", operator.mul, *self._beside(other))
+
+    __rmul__ = __mul__
+
+    def __abs__(self) -> Series:
+        table = self._table
+        magnitudes = replace(table, name=f"abs({table.name})", values=np.abs(table.values))
+        return Series(magnitudes, self._context)
+
+    def __str__(self) -> str:
+        return table_text(self._table, self._context.style)
+
+    def __repr__(self) -> str:
+        size = f"{counted(len(self.layers), 'layer')} by {counted(len(self.steps), 'step')}"
+        extent = f"{measured(self.min(), 2)} to {measured(self.max(), 2)}"
+        return f"<Series {self._table.name}: {size}, {extent}>"
+
+    def _cells(self) -> NDArray[np.float64]:
+        return self._table.values[self._table.present]
+
+    def _beside(self, other: Any) -> tuple[Table, Table]:
+        if isinstance(other, Series):
+            return aligned(self._table, other._table)
+        return self._table, constant(other, self._table)
+
+    def _compare(self, sign: str, other: Any) -> Comparison:
+        relation = _RELATIONS[sign]
+        if sign in ("==", "!=") and hasattr(other, "expected") and hasattr(other, "tolerance"):
+            # pytest.approx of a number, which decides for itself what is near enough.
+            left, right = (
+                self._table,
+                replace(constant(other.expected, self._table), name=f"{other}"),
+            )
+            holds = np.array(
+                [[relation(cell, other) for cell in row] for row in left.values.tolist()]
+            )
+        else:
+            left, right = self._beside(other)
+            holds = relation(left.values, right.values)
+        failing = left.present & (~holds | np.isnan(left.values) | np.isnan(right.values))
+        claim = f"{left.name} {sign} {right.name}"
+        return Comparison(Failure(left, claim, right.values, failing), self._context)
+
+    def _combine(self, sign: str, apply: Callable[..., Any], left: Table, right: Table) -> Series:
+        with np.errstate(all="ignore"):
+            values = np.where(left.present, apply(left.values, right.values), np.nan)
+        name = f"{left.name} {sign} {right.name}"
+        return Series(replace(left, name=name, values=values), self._context)
+
+
+class _UnknownLayerError(ModelHealthError, KeyError):
+    __str__ = ModelHealthError.__str__  # KeyError would quote the message
+
+
+def pick_step(step: Any, steps: tuple[int, ...]) -> int:
+    """A recorded step by its number, or counted from the end."""
+    if isinstance(step, bool) or not isinstance(step, int | np.integer):
+        raise ArgumentError(f"step must be a whole number or a list of them, not {step!r:.80}.")
+    if -len(steps) <= step < 0:
+        return steps[step]
+    if step not in steps:
+        have = ", ".join(map(str, steps if len(steps) <= 8 else (*steps[:4], "...", steps[-1])))
+        raise ModelHealthError(f"Step {step} was not recorded. The steps are {have}.")
+    return int(step)
+
+
+def _masked(values: NDArray[np.float64], present: NDArray[np.bool_]) -> NDArray[np.float64]:
+    if present.all():
+        return values.copy()
+    return np.ma.masked_array(values, ~present, copy=True, fill_value=np.nan)
