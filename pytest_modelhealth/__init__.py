@@ -7,13 +7,41 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_modelhealth.dump.analyzer import DumpAnalyzer as DumpAnalyzer
     from pytest_modelhealth.dump.finding import Allow as Allow
     from pytest_modelhealth.dump.finding import Finding as Finding
+    from pytest_modelhealth.dump.rules import (
+        OperatorOverflowWatchpoint as OperatorOverflowWatchpoint,
+    )
+    from pytest_modelhealth.dump.rules import TensorAllZeroWatchpoint as TensorAllZeroWatchpoint
+    from pytest_modelhealth.dump.rules import (
+        TensorChangeAboveThresholdWatchpoint as TensorChangeAboveThresholdWatchpoint,
+    )
+    from pytest_modelhealth.dump.rules import (
+        TensorChangeBelowThresholdWatchpoint as TensorChangeBelowThresholdWatchpoint,
+    )
+    from pytest_modelhealth.dump.rules import TensorOverflowWatchpoint as TensorOverflowWatchpoint
+    from pytest_modelhealth.dump.rules import TensorRangeWatchpoint as TensorRangeWatchpoint
+    from pytest_modelhealth.dump.rules import TensorTooLargeWatchpoint as TensorTooLargeWatchpoint
+    from pytest_modelhealth.dump.rules import TensorTooSmallWatchpoint as TensorTooSmallWatchpoint
+    from pytest_modelhealth.dump.rules import TensorUnchangedWatchpoint as TensorUnchangedWatchpoint
+    from pytest_modelhealth.dump.watchpoints import Watchpoint as Watchpoint
     from pytest_modelhealth.errors import ModelHealthError as ModelHealthError
     from pytest_modelhealth.health.health import Health as Health
     from pytest_modelhealth.health.series import Series as Series
 
 _HOMES = {
+    "DumpAnalyzer": "dump.analyzer",
+    "OperatorOverflowWatchpoint": "dump.rules",
+    "TensorAllZeroWatchpoint": "dump.rules",
+    "TensorChangeAboveThresholdWatchpoint": "dump.rules",
+    "TensorChangeBelowThresholdWatchpoint": "dump.rules",
+    "TensorOverflowWatchpoint": "dump.rules",
+    "TensorRangeWatchpoint": "dump.rules",
+    "TensorTooLargeWatchpoint": "dump.rules",
+    "TensorTooSmallWatchpoint": "dump.rules",
+    "TensorUnchangedWatchpoint": "dump.rules",
+    "Watchpoint": "dump.watchpoints",
     "Allow": "dump.finding",
     "Finding": "dump.finding",
     "Health": "health.health",

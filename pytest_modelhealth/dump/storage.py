@@ -48,7 +48,6 @@ class FolderStore:
         self._folder = self._root / layout.part_name(rank)
         self._part = Part(run_id, rank, world_size, int.from_bytes(os.urandom(4), "little"))
         self._statistics_end = self._values_end = self._tensors = 0
-        self._entries_crc = self._part.salt
         self._revision: int | None = None
         self._lost_a_step = False
         self._arrays: Arrays | None = None
@@ -126,14 +125,11 @@ class FolderStore:
         part, statistics_end = self._part, self._statistics_end + len(block)
         block_crc = zlib.crc32(block, part.salt)
         entry = _bytes([chunk.step, chunk.optimizer, statistics_end, values_end, block_crc], "<i8")
-        entries_crc = zlib.crc32(entry, self._entries_crc)
-        entry += _bytes([entries_crc], "<i8")
+        entry += _bytes([layout.entry_crc(entry, part.chunks, part.salt)], "<i8")
         with self._writing(layout.INDEX, part.chunks * layout.ENTRY_BYTES) as file:
             file.write(entry)
-        index_crc = zlib.crc32(entry, part.index_crc)
-        self._part = replace(part, chunks=part.chunks + 1, index_crc=index_crc)
+        self._part, self._arrays = replace(part, chunks=part.chunks + 1), None
         self._statistics_end, self._values_end = statistics_end, values_end
-        self._entries_crc, self._arrays = entries_crc, None
 
     @contextmanager
     def _writing(self, name: str, offset: int) -> Iterator[BinaryIO]:

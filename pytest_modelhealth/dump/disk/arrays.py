@@ -32,10 +32,9 @@ def read_index(root: Path, part: Part) -> NDArray[np.int64]:
         count = len(data) // layout.ENTRY_BYTES
         index = np.frombuffer(data, "<i8", count * layout.ENTRY_WIDTH)
         index = index.reshape(count, layout.ENTRY_WIDTH)
-        crc = zlib.crc32(index[:, : layout.INDEX_CRC].tobytes(), part.salt)
-        require(not count or crc == index[-1, layout.INDEX_CRC], "its checksum does not match")
-        if part.finished:
-            require(zlib.crc32(data) == part.index_crc, "its checksum does not match")
+        for position, crc in enumerate(index[:, layout.ENTRY_CRC].tolist()):
+            expected = layout.entry_crc(index[position].tobytes(), position, part.salt)
+            require(crc == expected, "its checksum does not match")
     for name, end in (layout.STATISTICS, layout.STATISTICS_END), (layout.VALUES, layout.VALUES_END):
         with reading(root, folder, name) as file:
             _check_length(_length(file), int(index[-1, end]) if count else 0, part)

@@ -22,7 +22,7 @@ HEADER, INDEX, STATISTICS, VALUES = "header.json", "index.bin", "statistics.bin"
 # An index entry is six little-endian int64. Writing it is what commits a chunk.
 ENTRY_WIDTH = 6
 ENTRY_BYTES = 8 * ENTRY_WIDTH
-STEP, OPTIMIZER, STATISTICS_END, VALUES_END, BLOCK_CRC, INDEX_CRC = range(ENTRY_WIDTH)
+STEP, OPTIMIZER, STATISTICS_END, VALUES_END, BLOCK_CRC, ENTRY_CRC = range(ENTRY_WIDTH)
 
 _SEAL = b'{"checksum": "%08x", '
 
@@ -44,7 +44,6 @@ class Part:
     world_size: int
     salt: int  # starts each CRC, so that another rank's or another run's files never pass
     chunks: int = 0  # committed when this was written
-    index_crc: int = 0  # of the index entries of those chunks, whole
     finished: bool = False
 
 
@@ -74,6 +73,11 @@ def part_name(rank: int) -> str:
 def ranks_in(folder: Path) -> list[int]:
     matches = (re.fullmatch(r"rank-(0|[1-9][0-9]*)", path.name) for path in folder.iterdir())
     return sorted(int(match[1]) for match in matches if match)
+
+
+def entry_crc(entry: bytes, position: int, salt: int) -> int:
+    """The last field of an index entry. It covers the other five and the entry's place."""
+    return zlib.crc32(entry[: 8 * ENTRY_CRC], salt ^ position)
 
 
 def to_json(content: Any) -> bytes:

@@ -1,0 +1,93 @@
+"""Each model's data-flow graph as JSON and Graphviz DOT."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from pytest_modelhealth.dump.records import Header, Node
+from pytest_modelhealth.dump.views import RankView
+from pytest_modelhealth.files import write_atomically
+
+_Shapes = dict[tuple[str, str], list[list[int]]]  # (owner, role) -> the shape in each slot
+_Json = dict[str, Any]
+
+
+def export_graphs(view: RankView, folder: Path) -> None:
+    edges, header = view.graph.edges(), view.record.header
+    taken: set[str] = set()
+    for root, class_name in (header.run.models or {"": "model"}).items():
+        graph = _describe(header, edges, root, class_name)
+        stem = re.sub(r"[^\w-]+", "_", graph["name"], flags=re.ASCII)[:100]
+        while stem.lower() in taken:
+            stem += "_"
+        taken.add(stem.lower())
+        write_atomically(folder / f"{stem}.graph.json", json.dumps(graph, indent=1) + "\n")
+        write_atomically(folder / f"{stem}.graph.dot", _dot(graph))
+
+
+def _describe(header: Header, edges: list[tuple[str, str]], root: str, class_name: str) -> _Json:
+    shapes: _Shapes = defaultdict(list)
+    for tensor in sorted(header.tensors, key=lambda tensor: tensor.slot):
+        shapes[tensor.owner, tensor.role].append(list(tensor.shape))
+    nodes = {name: node for name, node in header.nodes.items() if node.model == root}
+    return {
+        "version": 1,
+        "name": root or class_name,
+        "class": class_name,
+        "nodes": [_describe_node(header, node, shapes) for node in nodes.values()],
+        # An edge from another model is kept: it shows where this one's input comes from.
+        "edges": [
+            {"source": source, "target": target, "shapes": shapes[source, "output"]}
+            for source, target in edges
+            if target in nodes
+        ],
+    }
+
+
+def _describe_node(header: Header, node: Node, shapes: _Shapes) -> _Json:
+    parameters = (header.parameters[name] for name in node.parameters if name in header.parameters)
+    return {
+        "name": node.name,
+        "kind": "call" if node.is_call else "module" if node.is_leaf else "container",
+        "class": node.class_name,
+        "input_shapes": shapes[node.name, "input"],
+        "output_shapes": shapes[node.name, "output"],
+        "parameters": {parameter.name: parameter.shape for parameter in parameters},
+        "location": node.location,
+        "source": header.sources.get(node.location or ""),
+        "definition": node.definition,
+    }
+
+
+def _dot(graph: _Json) -> str:
+    linked = {edge[end] for edge in graph["edges"] for end in ("source", "target")}
+    lines = [f"digraph {_quoted(graph['name'])} {{", "  node [shape=box];"]
+    for node in graph["nodes"]:
+        if node["kind"] == "module" or node["name"] in linked:
+            title = f"{node['name'] or '(root)'} ({node['class']})"
+            parts = [title, _shapes(node["output_shapes"]), node["location"], node["source"]]
+            lines.append(f"  {_quoted(node['name'])} [label={_quoted(*filter(None, parts))}];")
+    for edge in graph["edges"]:
+        source, target = _quoted(edge["source"]), _quoted(edge["target"])
+        lines.append(f"  {source} -> {target} [label={_quoted(_shapes(edge['shapes']))}];")
+    return "\n".join([*lines, "}\n"])
+
+
+def _shapes(shapes: list[list[int]]) -> str:
+    return ", ".join(map(str, shapes))
+
+
+def _quoted(*lines: str) -> str:
+    """A DOT string. Graphviz expands backslash escapes and HTML entities, so both are escaped."""
+    escaped = (
+        re.sub(r"[\x00-\x1f]", " ", line)
+        .replace("\\", "\\\\")
+        .replace('"', '\\"')
+        .replace("&", "&amp;")
+        for line in lines
+    )
+    return '"' + "\\n".join(escaped) + '"'
