@@ -33,19 +33,29 @@ _EMPTY_ROW = empty_rows(1).tobytes()
 _KERNEL_PIECE = 1 << 17
 
 
+def _has_no_gaps(tensor: Tensor) -> bool:
+    """Whether the strides are a permutation of contiguous ones, as after a transpose."""
+    covered = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != covered:
+            return False
+        covered *= size
+    return True
+
+
 def _address(tensor: Tensor) -> int:
     """Where the values lie side by side in main memory, or 0 if they do not."""
     try:
         if (
             type(tensor) in _PLAIN
             and tensor.is_cpu
-            and tensor.is_contiguous()
+            and (tensor.is_contiguous() or _has_no_gaps(tensor))
             and not (tensor.is_nested or tensor.is_neg())
         ):
             address, offset = tensor.data_ptr(), tensor.storage_offset()
             # A view of freed storage has its offset for an address.
             return 0 if offset and address == offset * tensor.itemsize else address
-    except RuntimeError:  # compressed, MKL-DNN and functorch tensors have no such memory
+    except RuntimeError:  # sparse, MKL-DNN and functorch tensors have no such memory
         pass
     return 0
 
@@ -114,7 +124,7 @@ class Meter:
         dtype = first.dtype
         if dtype in self._types and second.dtype is dtype:
             one, other = _address(first), _address(second)
-            if one and other and first.shape == second.shape:
+            if one and other and first.shape == second.shape and first.stride() == second.stride():
                 return self._types[dtype], first.numel(), one, other
         return None
 
@@ -123,7 +133,7 @@ class Meter:
         if not all(map(has_values, shards)):
             return NOTHING
         # Inside torch.func.grad, any operation would otherwise return a wrapped tensor.
-        with self._lock, torch.no_grad(), torch._C._DisableFuncTorch():
+        with self._lock, torch._C._DisableFuncTorch():
             return method(*shards)
 
     def _add_any(self, tensor: Tensor) -> int:
@@ -139,19 +149,21 @@ class Meter:
         return index
 
     def _copy_any(self, tensor: Tensor, into: Tensor) -> int:
-        into.copy_(tensor)
+        with torch.no_grad():
+            into.copy_(tensor)
         return self._add_any(tensor)
 
     def _subtract_any(self, tensor: Tensor, before: Tensor) -> int:
         if is_sparse(tensor):
-            return self._add_any(tensor.to_sparse_coo() - before.to_sparse_coo())
+            return self._add_any(tensor.detach().to_sparse_coo() - before.to_sparse_coo())
         now, then = unpack(tensor).parts, unpack(before).parts
         if not now or [part.shape for part in now] != [part.shape for part in then]:
             return NOTHING
-        pairs = [in_memory_order(*pair) for pair in zip(now, then, strict=True)]
+        pairs = list(zip(now, then, strict=True))
         if len(pairs) == 1 and (arguments := self._kernel_pair(*pairs[0])):
             return self._kernel.subtract(self._rows, *arguments)
-        return self._add_pieces(change(*piece) for pair in pairs for piece in self._cut(*pair))
+        cut = (piece for pair in pairs for piece in self._cut(*pair))
+        return self._add_pieces(change(*piece, on_host=self._on_host(tensor)) for piece in cut)
 
     def _cut(self, *parts: Tensor) -> Iterator[tuple[Tensor, ...]]:
         if parts[0].numel():
@@ -176,6 +188,8 @@ class Meter:
             return None
         device = tensor.device
         if device not in self._reducers:
-            on_host = tensor.is_cpu and not self._as_device
-            self._reducers[device] = host_reducer() if on_host else device_reducer()
+            self._reducers[device] = host_reducer() if self._on_host(tensor) else device_reducer()
         return self._reducers[device]
+
+    def _on_host(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu and not self._as_device

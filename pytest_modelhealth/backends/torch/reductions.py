@@ -33,8 +33,9 @@ def reduce_anywhere(matrix: Tensor) -> Tensor:
 
 def reduce_on_host(matrix: Tensor) -> Tensor:
     """The same rows in fewer passes, by assuming ordinary values and checking afterwards."""
-    magnitudes = matrix.abs()
-    abs_sum, square_sum = magnitudes.sum(1), (matrix * matrix).sum(1)
+    scratch = matrix * matrix
+    square_sum = scratch.sum(1)
+    abs_sum = torch.abs(matrix, out=scratch).sum(1)
     size = matrix.shape[1]
     ordinary = all(
         squares < inf and (total == 0 or total > size * _SMALLEST_SAFE)
@@ -43,9 +44,12 @@ def reduce_on_host(matrix: Tensor) -> Tensor:
     if not ordinary:
         return reduce_anywhere(matrix)
     none = torch.zeros_like(abs_sum)
-    counts = none + size, none, none, none, size - magnitudes.sign_().sum(1)
+    counts = none + size, none, none, none, size - scratch.sign_().sum(1)
     sums = matrix.sum(1), abs_sum, square_sum
-    return torch.stack([*counts, matrix.amin(1), matrix.amax(1), *sums, none + 1], 1)
+    # aminmax is fast only over a whole tensor.
+    whole = len(matrix) == 1
+    extremes = matrix[0].aminmax(keepdim=True) if whole else (matrix.amin(1), matrix.amax(1))
+    return torch.stack([*counts, *extremes, *sums, none + 1], 1)
 
 
 class Reducer:

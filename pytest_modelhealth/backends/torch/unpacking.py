@@ -10,13 +10,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 
-_WIDER = {
-    torch.float32: torch.float32,
-    torch.float64: torch.float64,
-    torch.complex32: torch.complex64,
-    torch.complex64: torch.complex64,
-    torch.complex128: torch.complex128,
-}
+_WIDE = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
 
 
 class Contents(NamedTuple):
@@ -111,17 +105,24 @@ def pieces(limit: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 def widened(piece: Tensor) -> Tensor:
     """The same values in a type that can be summed and subtracted."""
+    if piece.dtype in _WIDE:
+        return piece
+    if piece.is_complex():
+        return piece.to(torch.complex64)
     narrow = piece.is_floating_point() or piece.itemsize < 4 or piece.is_mps  # MPS has no float64
-    return piece.to(_WIDER.get(piece.dtype, torch.float32 if narrow else torch.float64))
+    return piece.to(torch.float32 if narrow else torch.float64)
 
 
 def flat_reals(piece: Tensor) -> Tensor:
     """A contiguous vector of float32 or float64. Complex values count by their magnitude."""
     piece = widened(piece)
-    return (piece.abs() if piece.is_complex() else piece.resolve_neg()).contiguous().view(-1)
+    return (piece.abs() if piece.is_complex() else piece.resolve_neg()).ravel()
 
 
-def change(now: Tensor, before: Tensor) -> Tensor:
+def change(now: Tensor, before: Tensor, *, on_host: bool) -> Tensor:
     """`now - before`, where an infinity that stays as it was has not changed."""
     now, before = widened(now), widened(before.to(now.device))
-    return (now - before).masked_fill_(now == before, 0)
+    difference = now - before
+    if on_host and difference.sum().isfinite():  # comparing costs more than all the rest
+        return difference
+    return difference.masked_fill_(now == before, 0)
