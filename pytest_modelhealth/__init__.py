@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from pytest_modelhealth.errors import ModelHealthError as ModelHealthError
     from pytest_modelhealth.health.health import Health as Health
     from pytest_modelhealth.health.series import Series as Series
+    from pytest_modelhealth.plugin.marker import model_health as model_health
 
 _HOMES = {
     "DumpAnalyzer": "dump.analyzer",
@@ -47,6 +48,7 @@ _HOMES = {
     "Health": "health.health",
     "ModelHealthError": "errors",
     "Series": "health.series",
+    "model_health": "plugin.marker",
 }
 
 __all__ = sorted(_HOMES)

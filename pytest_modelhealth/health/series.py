@@ -117,7 +117,7 @@ class Series:
 
     def __bool__(self) -> NoReturn:
         raise ArgumentError(
-            f"A series is neither true nor false. Compare it, as in `assert {self._table.name} > 0`."
+            f"A series is neither true nor false. Compare it: `assert {self._table.name} > 0`."
         )
 
     def __lt__(self, other: Any) -> Comparison:

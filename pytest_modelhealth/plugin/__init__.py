@@ -1,1 +1,160 @@
-"""The pytest adapter: marker, fixtures, flags and summary."""
+"""The pytest adapter: marker, fixtures, flags and summary.
+
+Every pytest run loads this module, so all that a model needs is imported on first use.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from pytest_modelhealth import hookspecs
+from pytest_modelhealth.backends import kernel
+from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.plugin import collection, flags
+from pytest_modelhealth.plugin.summary import Summary
+
+if TYPE_CHECKING:
+    from pytest_modelhealth.health.health import Health
+    from pytest_modelhealth.plugin.examination import Examination
+
+_EXAMINATION: pytest.StashKey[Examination] = pytest.StashKey()
+_FIXTURE = "_modelhealth_examination"
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    flags.add(parser)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", "model_health(**options): train a model for a few steps and check each layer."
+    )
+    flags.check(config)
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(Summary(config), "modelhealth-summary")
+
+
+def pytest_report_header() -> str:
+    return f"modelhealth: statistics by {kernel.describe()}"
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if collection.is_config_test(file_path) and (
+        parent.config.getoption("modelhealth") or parent.session.isinitpath(file_path)
+    ):
+        return collection.ConfigFile.from_parent(parent, path=file_path)
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(
+    collector: pytest.Module | pytest.Class, name: str, obj: object
+) -> Generator[None, Any, Any]:
+    if not (collector.istestfunction(obj, name) and collection.will_be_marked(collector, obj)):
+        return (yield)
+    # pytest reads `usefixtures` now, before it parametrises. Lending the mark to the collector
+    # leaves alone the function, which an unmarked class may share.
+    mark = pytest.mark.usefixtures(_FIXTURE).mark
+    collector.own_markers.append(mark)
+    try:
+        return (yield)
+    finally:
+        collector.own_markers.remove(mark)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    excinfo = getattr(getattr(report, "call", None), "excinfo", None)
+    if excinfo and isinstance(excinfo.value, ModelHealthError):
+        from pytest_modelhealth.plugin.failures import message_only
+
+        report.longrepr = message_only(excinfo.value, collector)
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    # A mark can also arrive late: from a fixture's param, or from another plugin.
+    if isinstance(item, pytest.Function) and collection.is_marked(item):
+        item.fixturenames = list(dict.fromkeys([*item.fixturenames, _FIXTURE]))
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    if collection.is_marked(item) and _EXAMINATION not in item.stash:
+        _begin(item, {})  # an item with no fixtures, such as a config file
+    if _EXAMINATION in item.stash:
+        item.stash[_EXAMINATION].health()
+    yield
+    if _EXAMINATION in item.stash:
+        item.stash[_EXAMINATION].enforce()
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    report = yield
+    if examination := item.stash.get(_EXAMINATION, None):
+        from pytest_modelhealth.plugin.failures import explain
+
+        if report.failed and call.excinfo and call.when != "teardown":
+            explain(report, item, call.excinfo, examination.explanation())
+        if call.when == "call" and examination.result:
+            vars(report)["modelhealth"] = examination.result
+        if call.when == "teardown":
+            del item.stash[_EXAMINATION]  # items live to the end of the session; models must not
+    return report
+
+
+@pytest.fixture
+def modelhealth_model() -> Any:
+    """Override this to give the model of each test whose mark names none."""
+
+
+@pytest.fixture
+def modelhealth_inputs() -> Any:
+    """Override this to give the inputs of each test whose mark names none."""
+
+
+@pytest.fixture
+def modelhealth_targets() -> Any:
+    """Override this to give the targets of each test whose mark names none."""
+
+
+@pytest.fixture
+def _modelhealth_examination(
+    request: pytest.FixtureRequest,
+    modelhealth_model: Any,
+    modelhealth_inputs: Any,
+    modelhealth_targets: Any,
+) -> Examination:
+    given = {"model": modelhealth_model, "inputs": modelhealth_inputs}
+    return _begin(request.node, given | {"targets": modelhealth_targets})
+
+
+@pytest.fixture
+def health(_modelhealth_examination: Examination) -> Health:
+    """The measurements and findings of this test's training run."""
+    from pytest_modelhealth.plugin.examination import DeferredHealth
+
+    return DeferredHealth(_modelhealth_examination)
+
+
+def _begin(item: pytest.Item, from_fixtures: dict[str, Any]) -> Examination:
+    from pytest_modelhealth.plugin.examination import Examination
+
+    item.stash[_EXAMINATION] = Examination(item, from_fixtures)
+    return item.stash[_EXAMINATION]

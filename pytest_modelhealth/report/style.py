@@ -39,7 +39,7 @@ class Style:
             stream.isatty() and os.environ.get("TERM") != "dumb"
         )
         colour = bool(wanted) and not os.environ.get("NO_COLOR")
-        return cls(80, colour, _lacks_blocks(stream), complete, "--all shows them")
+        return cls(80, colour, _lacks_blocks(stream), complete, "--all shows all")
 
     def cap(self, usual: int) -> int:
         return sys.maxsize if self.complete else usual

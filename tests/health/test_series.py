@@ -73,7 +73,7 @@ def test_division_aligns_by_label_or_broadcasts():
 
 
 def test_a_ratio_names_both_layers():
-    with pytest.raises(AssertionError, match="grad_norm / grad_norm of b > 1 fails .* worst: a"):
+    with pytest.raises(AssertionError, match=r"grad_norm / grad_norm of b > 1 fails .* worst: a"):
         assert HEALTH.grad_norm("a") / HEALTH.grad_norm("b") > 1
 
 

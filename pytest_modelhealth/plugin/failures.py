@@ -1,0 +1,77 @@
+"""How a failure looks: the user's frames and our message, never our frames."""
+
+from __future__ import annotations
+
+import traceback
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import pytest
+
+# pytest has no public way to build a failure that --tb, --junitxml and xdist all understand.
+from _pytest._code.code import ExceptionChainRepr, ReprEntry, ReprFileLocation, ReprTraceback
+
+from pytest_modelhealth.errors import ModelHealthError
+
+_MACHINERY = {"pytest_modelhealth", "_pytest", "pluggy", "importlib", "contextlib", "functools"}
+_MODULE_CALL = "torch.nn.modules.module"
+
+
+class FindingsError(AssertionError):
+    """The body passed, and the checks did not."""
+
+
+def explain(
+    report: pytest.TestReport,
+    item: pytest.Item,
+    excinfo: pytest.ExceptionInfo[BaseException],
+    explanation: str,
+) -> None:
+    """Rewrite a failed report so that it shows the run's `explanation`, once."""
+    error = excinfo.value
+    if not item.config.getoption("fulltrace"):
+        if isinstance(error, ModelHealthError | FindingsError):
+            report.longrepr = message_only(error, item)
+        elif report.when == "call":
+            _without_our_frames(excinfo)
+            report.longrepr = item.repr_failure(excinfo)
+    if explanation and explanation not in str(error):
+        longrepr: Any = report.longrepr
+        if hasattr(longrepr, "addsection"):
+            longrepr.addsection("model health", explanation)
+        else:
+            report.longrepr = f"{longrepr}\n\n{explanation}"
+
+
+def message_only(error: BaseException, node: pytest.Item | pytest.Collector) -> ExceptionChainRepr:
+    """The message, under the user's line that led to it if there is one."""
+    message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+    lines = [f"E   {line}".rstrip() for line in message.splitlines()]
+    path, line = node.path, (node.location[1] or 0) + 1 if isinstance(node, pytest.Item) else 1
+    frames = (pair for pair in traceback.walk_tb(error.__traceback__) if _is_users(pair[0]))
+    if caller := traceback.StackSummary.extract(frames, limit=1):
+        path, line = Path(caller[0].filename), caller[0].lineno or 1
+        lines.insert(0, f">   {caller[0].line}")
+    start = node.config.invocation_params.dir
+    shown = str(path.relative_to(start) if path.is_relative_to(start) else path)
+    entry = ReprEntry(
+        lines, None, None, ReprFileLocation(shown, line, type(error).__name__), "long"
+    )
+    crash = ReprFileLocation(str(path), line, message)
+    return ExceptionChainRepr([(ReprTraceback([entry], None, "long"), crash, None)])
+
+
+def _without_our_frames(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+    """Keep the user's traceback. An unexpected error inside this package keeps all of it."""
+    last = excinfo.traceback[-1]
+    if _is_users(last.frame.raw) or last.ishidden(excinfo):
+        kept = excinfo.traceback.filter(lambda entry: _is_users(entry.frame.raw))
+        excinfo.traceback = kept or excinfo.traceback
+
+
+def _is_users(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    if module == _MODULE_CALL:
+        return frame.f_code.co_name not in ("_wrapped_call_impl", "_call_impl", "inner")
+    return module.partition(".")[0] not in _MACHINERY

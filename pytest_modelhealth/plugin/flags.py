@@ -1,0 +1,104 @@
+"""Command-line flags and ini keys."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+_RUN_OPTIONS = {
+    "seed": "the seed of weights and synthetic data",
+    "steps": "the number of training steps",
+    "device": "the device, such as cpu or cuda",
+}
+_POLICIES = ("cpu", "skip", "fail")
+
+
+def add(parser: pytest.Parser) -> None:
+    group = parser.getgroup("modelhealth", "model health")
+    group.addoption(
+        "--modelhealth",
+        action="store_true",
+        help="Collect *.modelhealth.{toml,yaml,yml,json} files, print the model health summary, "
+        "and fail if no model was examined.",
+    )
+    for name, meaning in _RUN_OPTIONS.items():
+        group.addoption(
+            f"--modelhealth-{name}", metavar=name.upper(), help=f"Set {meaning}, over any mark."
+        )
+        kind = None if name == "device" else _number_type()
+        parser.addini(f"modelhealth_{name}", f"The default for {meaning}.", kind, default="")
+    policy = "What a test does when its device is missing: cpu (the default), skip or fail."
+    group.addoption("--modelhealth-missing-device", choices=_POLICIES, help=policy)
+    parser.addini("modelhealth_missing_device", policy)
+    parser.addini("modelhealth_config", "The config file of the model for tests that name none.")
+    group.addoption(
+        "--modelhealth-dump", metavar="DIR", help="Keep each test's dump in a folder under DIR."
+    )
+    group.addoption(
+        "--modelhealth-tensorboard",
+        metavar="DIR",
+        help="Write each test's statistics as TensorBoard events in a folder under DIR.",
+    )
+
+
+def check(config: pytest.Config) -> None:
+    """Refuse a bad flag or ini value before any model is built."""
+    missing_device(config)
+    for prefix, given in [
+        ("--modelhealth-", command_line(config)),
+        ("The ini key modelhealth_", ini_defaults(config)),
+    ]:
+        for name, value in given.items():
+            _check_option(prefix + name, name, value)
+    for name in ("dump", "tensorboard"):
+        path = folder(config, name)
+        if path and path.exists() and not path.is_dir():
+            raise pytest.UsageError(f"--modelhealth-{name} needs a folder, and {path} is a file.")
+
+
+def command_line(config: pytest.Config) -> dict[str, Any]:
+    given = {name: config.getoption(f"modelhealth_{name}") for name in _RUN_OPTIONS}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def ini_defaults(config: pytest.Config) -> dict[str, Any]:
+    return {name: value for name in _RUN_OPTIONS if (value := ini(config, name)) != ""}
+
+
+def missing_device(config: pytest.Config) -> Any:
+    policy = config.getoption("modelhealth_missing_device") or ini(config, "missing_device")
+    if policy and policy not in _POLICIES:
+        raise pytest.UsageError(
+            f"The ini key modelhealth_missing_device must be cpu, skip or fail, not {policy!r}."
+        )
+    return policy or "cpu"
+
+
+def folder(config: pytest.Config, name: str) -> Path | None:
+    given = config.getoption(f"modelhealth_{name}")
+    return config.invocation_params.dir / Path(given).expanduser() if given else None
+
+
+def ini(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(f"modelhealth_{name}")
+    except TypeError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _number_type() -> Any:
+    """From pytest 9 on, a number in a TOML file is refused unless its key is declared as one."""
+    version = pytest.version_tuple[:2]
+    return int | str if version >= (9, 2) else "int" if version >= (9, 0) else None
+
+
+def _check_option(where: str, name: str, value: Any) -> None:
+    from pytest_modelhealth.errors import ModelHealthError
+    from pytest_modelhealth.spec.options import validated
+
+    try:
+        validated({name: value})
+    except ModelHealthError as error:
+        raise pytest.UsageError(f"{where}: {error}") from None

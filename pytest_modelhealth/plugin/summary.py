@@ -1,0 +1,60 @@
+"""The end of the session. It reads only reports, so it says the same under xdist."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
+    from pytest_modelhealth.report.result import Result
+
+_NO_MODEL = (
+    "--modelhealth fails this run, because no model was examined. Mark a test with "
+    "@model_health(...), or add a *.modelhealth.toml file, and check that it is not skipped."
+)
+_LISTING_ONLY = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._tests: dict[str, tuple[str, Result]] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if result := getattr(report, "modelhealth", None):
+            xfailed = report.skipped and hasattr(report, "wasxfail")
+            self._tests[report.nodeid] = ("xfailed" if xfailed else report.outcome, result)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if self._lacks_a_model() and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        if not self._tests and not self._lacks_a_model():
+            return
+        from pytest_modelhealth.report.style import Style
+        from pytest_modelhealth.report.summary import device_lines, summary_lines
+
+        style = Style(
+            width=80,
+            colour=terminalreporter.hasmarkup,
+            complete=self._config.get_verbosity() >= 2,
+            see_all="-vv shows all",
+        )
+        lines = device_lines(self._tests, style)
+        if self._lacks_a_model():
+            lines = [style.paint(line, "red") for line in style.wrap(_NO_MODEL, hang=0)]
+        elif self._config.getoption("modelhealth"):
+            lines = summary_lines(self._tests, style) + lines
+        if lines:
+            terminalreporter.section("modelhealth summary")
+            for line in lines:
+                terminalreporter.line(line)
+
+    def _lacks_a_model(self) -> bool:
+        option = self._config.getoption
+        runs_tests = not any(option(name, False) for name in _LISTING_ONLY)
+        return bool(option("modelhealth")) and runs_tests and not self._tests
