@@ -19,13 +19,13 @@ def pytest_modelhealth_load_config(source: ConfigSource) -> Mapping[str, Any] | 
         return None
     if source.supplies_options:
         return load_option_file(source)
-    return {"model": model_factory(source.overridden(), source)}
+    return {"model": model_factory(source.overridden(), source, f"{source.name}: ")}
 
 
-def model_factory(data: Mapping[str, Any], source: ConfigSource) -> Callable[[], Any]:
+def model_factory(data: Mapping[str, Any], source: ConfigSource, where: str) -> Callable[[], Any]:
     calls = _calls_in(data, "")
     key = _model_key(data, calls, source)
-    node, where = {**calls[key], "_partial_": False}, f"{source.name}: {key}"
+    node, where = {**calls[key], "_partial_": False}, key_path(where, key)
     target_of(node, where)
     return lambda: instantiate(node, where)
 

@@ -31,7 +31,7 @@ def scheduler_factory(option: Any, where: str = "scheduler") -> Callable[[Any], 
 
 
 class HeldSchedule:
-    """A schedule that moves once an epoch. It has set the first rate, and a short run ends there."""
+    """A schedule that moves once an epoch. It sets the first rate, and a short run ends there."""
 
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = scheduler
@@ -41,6 +41,10 @@ class HeldSchedule:
 
     def step(self) -> None:
         """Leave the rate as it is."""
+
+
+def held(factory: Callable[[Any], Any]) -> Callable[[Any], HeldSchedule]:
+    return lambda optimizer: HeldSchedule(factory(optimizer))
 
 
 def _target(option: Mapping[str, Any], where: str, example: str) -> Callable[..., Any]:

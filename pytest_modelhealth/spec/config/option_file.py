@@ -22,11 +22,12 @@ from pytest_modelhealth.spec.options import NAMES, merged, validated
 
 def load_option_file(source: ConfigSource) -> dict[str, Any]:
     data = dict(source.data or {})
-    about_loading = {key: data.pop(key) for key in ("user_dir", "component") if key in data}
-    own = _checked({**about_loading, "overrides": own_overrides(data.pop("overrides", ()))}, source)
+    overrides = (*own_overrides(data, source), *source.overrides)
+    data.pop("overrides", None)
+    own = _checked({key: data.pop(key) for key in ("user_dir", "component") if key in data}, source)
     source = replace(
         source,
-        overrides=(*own["overrides"], *source.overrides),
+        overrides=overrides,
         component=source.component or own.get("component"),
         user_dir=source.user_dir or _resolved(own.get("user_dir") or ".", source),
     )
@@ -44,8 +45,8 @@ def load_option_file(source: ConfigSource) -> dict[str, Any]:
     return result if source.component is None else {**result, "component": source.component}
 
 
-def own_overrides(written: Any) -> Any:
-    """A file's `overrides`. TOML reads `model.width = 8` as nested tables, so they are flattened."""
+def own_overrides(data: Mapping[str, Any], source: ConfigSource) -> tuple[Written, ...]:
+    """The file's `overrides`. TOML reads `model.width = 8` as tables, so they are flattened."""
 
     def flat(node: Any, prefix: str) -> Iterable[tuple[str, Any]]:
         for key, child in children(node):
@@ -54,7 +55,9 @@ def own_overrides(written: Any) -> Any:
             else:
                 yield f"{prefix}{key}", child
 
-    return list(flat(written, "")) if isinstance(written, Mapping) else written
+    written = data.get("overrides")
+    listed = list(flat(written, "")) if isinstance(written, Mapping) else written
+    return tuple(_checked({"overrides": listed}, source)["overrides"])
 
 
 def _section(override: Written) -> str:
@@ -87,7 +90,7 @@ def _model_source(model: Any, overrides: tuple[Written, ...], source: ConfigSour
 
 
 def _resolved(written: str, source: ConfigSource) -> Path:
-    """A path starts at the root, or else beside the file. One that begins with a dot, the reverse."""
+    """A path starts at the root, else beside the file. With a leading dot it is the reverse."""
     starts = [source.root, source.path.parent if source.path else source.root]
     paths = [start / os.path.expanduser(written) for start in starts]
     paths = paths[::-1] if written.startswith(".") else paths

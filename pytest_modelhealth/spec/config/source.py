@@ -45,6 +45,11 @@ class ConfigSource:
         named_so = self.path is not None and self.path.stem.lower().endswith(".modelhealth")
         return named_so and not self.model_only
 
+    @property
+    def is_hugging_face(self) -> bool:
+        keys = set() if self.supplies_options else set(self.data or ())
+        return "model_type" in keys and not keys & {"model", "defaults", "_target_", "class_path"}
+
     @cached_property
     def text(self) -> str:
         """The file's text, whatever its encoding and line ends."""

@@ -124,6 +124,8 @@ def _plain(node: yaml.ScalarNode, name: str) -> Any:
     text = node.value
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
+    if text == "???":
+        return Unclear.because(text, str(_error(node, name, "??? needs a value from overrides.")))
     for trap, advice in _TRAPS:
         if trap.fullmatch(text):
             problem = f"{text} is ambiguous: it {advice}, or put it in quotes to mean text."

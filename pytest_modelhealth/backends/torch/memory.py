@@ -1,0 +1,207 @@
+"""Refusing a model that cannot train in this machine's memory, before its weights are filled."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+
+from pytest_modelhealth.backends.seeding import seeded
+from pytest_modelhealth.backends.torch.memory_limit import VARIABLE, Limit, in_units, memory_limit
+from pytest_modelhealth.errors import ModelHealthError
+
+# Up to this many bytes a model is simply built. Past it, it is first sized on the meta device.
+_LARGE = 2**29
+# A rehearsal that is already over the limit goes on this long, to give a whole estimate.
+_PATIENCE_SECONDS = 3.0
+
+_SIZED = {"empty", "zeros", "ones", "rand", "randn", "full"}
+_LIKE = {f"{name}_like" for name in _SIZED} | {"clone"}
+_FILLS = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_", "erfinv_"}
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    weights: int  # bytes of all parameters and buffers
+    trainable: int
+    whole: bool = True  # False: of the part that was built so far
+
+    @classmethod
+    def of(cls, model: nn.Module) -> _Estimate:
+        tensors = [*model.parameters(), *model.buffers()]
+        tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+        trainable = (tensor for tensor in tensors if tensor.requires_grad)
+        return cls(sum(map(_bytes_of, tensors)), sum(map(_bytes_of, trainable)))
+
+    @property
+    def total(self) -> int:
+        return self.weights + 4 * self.trainable
+
+    def check(self, limit: Limit) -> None:
+        if self.total > limit.size:
+            raise ModelHealthError(
+                f"The model is too large: training it needs {'about' if self.whole else 'at least'}"
+                f" {in_units(self.total)} of memory (weights {in_units(self.weights)}, gradients "
+                f"{in_units(self.trainable)}, optimizer state {in_units(2 * self.trainable)}, "
+                f"snapshot {in_units(self.trainable)}), and the limit is {in_units(limit.size)} "
+                f"({limit.origin}). Shrink it with overrides, to fewer and narrower layers, or "
+                f"raise the limit with the environment variable {VARIABLE}, such as 64GiB."
+            )
+
+
+def check_fits(model: object) -> None:
+    """Refuse a built model whose gradients, optimizer state and snapshot would not fit."""
+    if isinstance(model, nn.Module):
+        estimate = _Estimate.of(model)
+        estimate.check(memory_limit(held=estimate.weights))
+
+
+@contextmanager
+def memory_guard(factory: Callable[[], Any] | None = None) -> Iterator[None]:
+    """Stop the build inside this block once the model proves too large.
+
+    With the `factory` that the block calls, a large model is sized in full before most of it is
+    filled. Without it, the build stops when what it has allocated could no longer train.
+    """
+    guard = _Guard(memory_limit(), factory)
+    hook = register_module_parameter_registration_hook(guard.see_parameter)
+    try:
+        with guard:
+            yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise ModelHealthError(
+            "The model is too large: building it ran out of memory, with a limit of "
+            f"{in_units(guard.limit.size)} ({guard.limit.origin}). Shrink it with overrides."
+        ) from error
+    finally:
+        hook.remove()
+
+
+class _Tally:
+    """The bytes of the tensors that were seen and are still alive."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._storages: dict[int, weakref.ref[Any]] = {}
+
+    def add(self, tensor: torch.Tensor) -> None:
+        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+            return
+        storage = tensor.untyped_storage()
+        key, size = id(storage), storage.nbytes()
+        if key not in self._storages:
+            self._storages[key] = weakref.ref(storage, lambda _: self._drop(key, size))
+            self.size += size
+
+    def _drop(self, key: int, size: int) -> None:
+        del self._storages[key]
+        self.size -= size
+
+    def estimate(self, more: int = 0) -> _Estimate:
+        return _Estimate(self.size + more, self.size + more, whole=False)
+
+
+class _Guard(TorchFunctionMode):
+    def __init__(self, limit: Limit, factory: Callable[[], Any] | None) -> None:
+        super().__init__()
+        self.limit = limit
+        # A cached factory would keep the rehearsal's empty model.
+        self._factory = None if hasattr(factory, "cache_info") else factory
+        self._tally = _Tally()
+        self._fits = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        size = 0 if self._fits else _bytes_asked(func, args, kwargs or {})
+        if not size:
+            return func(*args, **(kwargs or {}))
+        self._admit(size)
+        tensor = func(*args, **(kwargs or {}))
+        self._count(tensor)
+        return tensor
+
+    def see_parameter(self, module: nn.Module, name: str, parameter: torch.Tensor) -> None:
+        """Catches the weights that no watched function made, as by `torch.Tensor(n, m)`."""
+        if not self._fits:
+            self._count(parameter)
+            self._admit(0)
+
+    def _count(self, tensor: torch.Tensor) -> None:
+        if tensor.is_cpu:
+            self._tally.add(tensor)
+
+    def _admit(self, size: int) -> None:
+        if self._factory and self._tally.size + size > min(_LARGE, self.limit.size / 5):
+            factory, self._factory = self._factory, None
+            self._fits = _Rehearsal(self.limit).proves_fit(factory)
+        if not self._fits:
+            self._tally.estimate(size).check(self.limit)
+
+
+class _Rehearsal(TorchFunctionMode):
+    """A build on the meta device, where tensors have shapes and take no memory."""
+
+    def __init__(self, limit: Limit) -> None:
+        super().__init__()
+        self._limit = limit
+        self._tally = _Tally()
+        self._deadline = time.monotonic() + _PATIENCE_SECONDS
+
+    def proves_fit(self, factory: Callable[[], Any]) -> bool:
+        """Raises if the model is too large. False if it cannot be built without its values."""
+        try:
+            with seeded(0), torch.device("meta"), self:
+                model = factory()
+        except ModelHealthError:
+            raise
+        except Exception:
+            self._tally.estimate().check(self._limit)
+            return False
+        if isinstance(model, nn.Module):
+            _Estimate.of(model).check(self._limit)
+        return isinstance(model, nn.Module)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _FILLS and (filled := args[0] if args else kwargs["tensor"]).is_meta:
+            return filled  # some meta kernels take seconds to import
+        result = func(*args, **kwargs)
+        if name in _SIZED or name in _LIKE:
+            self._tally.add(result)
+            if time.monotonic() > self._deadline:
+                self._tally.estimate().check(self._limit)
+        return result
+
+
+def _bytes_of(tensor: torch.Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _bytes_asked(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
+    """What a call is about to allocate on the CPU. 0 for any other call."""
+    name = getattr(func, "__name__", "")
+    if name not in _SIZED and name not in _LIKE:
+        return 0
+    with suppress(TypeError, AttributeError, LookupError):  # a bad call is for torch to report
+        if name in _LIKE:
+            shape, dtype, device = args[0].shape, args[0].dtype, args[0].device
+        else:
+            shape = args if args and isinstance(args[0], int) else kwargs.get("size") or args[0]
+            dtype, device = torch.get_default_dtype(), _default_device()
+        if str(kwargs.get("device") or device) == "cpu":
+            return int(math.prod(map(int, shape)) * (kwargs.get("dtype") or dtype).itemsize)
+    return 0
+
+
+def _default_device() -> torch.device:
+    return torch.empty(0).device
