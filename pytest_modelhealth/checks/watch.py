@@ -26,7 +26,8 @@ def watch_findings(dump: DumpAnalyzer, watchpoints: Iterable[Watchpoint]) -> lis
                 f"{watchpoint!r} compares a step with the one before, and none of its tensors "
                 "was recorded in two steps in a row. Use steps=2 or more."
             )
-        by_layer, unchecked = defaultdict(list), []
+        by_layer: dict[str, list[WatchpointHit]] = defaultdict(list)
+        unchecked: list[WatchpointHit] = []
         for hit in outcome.hits:
             is_unchecked = hit.error_code == NO_PREVIOUS_STEP
             (unchecked if is_unchecked else by_layer[_layer(hit)]).append(hit)
@@ -46,10 +47,7 @@ def _layer(hit: WatchpointHit) -> str:
 
 def _message(hits: list[WatchpointHit]) -> str:
     first = hits[0]
-    headline = (
-        f"{first.watchpoint.name}: {first.tensor.name} at step {first.tensor.iteration}, "
-        f"{first._outcome()}"
-    )
+    headline = f"{first.watchpoint.name} on {first.tensor.name}: {first._outcome()}"
     return "\n".join([headline, *table(hits)])
 
 

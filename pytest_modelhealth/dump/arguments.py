@@ -30,7 +30,8 @@ def among(name: str, given: Numbers, recorded: Sequence[int]) -> list[int]:
         return list(recorded)
     if absent := sorted(wanted.difference(recorded)):
         raise ModelHealthError(
-            f"{name} {abridged(absent)} were not recorded. The dump has {name} {abridged(recorded)}."
+            f"{name} {abridged(absent)} were not recorded. "
+            f"The dump has {name} {abridged(recorded)}."
         )
     return sorted(wanted)
 

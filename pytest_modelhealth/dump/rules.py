@@ -132,6 +132,7 @@ class TensorUnchangedWatchpoint(Watchpoint):
     def measure(self, tensor: DumpTensor, quantity: str) -> float:
         previous = _previous(tensor)
         if change := _recorded_change(tensor, previous):
+            # Statistics tell only whether any element changed, and that is all the rule asks.
             mean, largest = change
             smallest_previous = max(previous.stat("min"), -previous.stat("max"), 0)
             if largest <= self._tolerance(smallest_previous):

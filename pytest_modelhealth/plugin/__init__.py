@@ -15,6 +15,7 @@ from pytest_modelhealth import hookspecs
 from pytest_modelhealth.backends import kernel
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.plugin import collection, flags
+from pytest_modelhealth.plugin.hits import pytest_assertrepr_compare as pytest_assertrepr_compare
 from pytest_modelhealth.plugin.summary import Summary
 
 if TYPE_CHECKING:

@@ -42,8 +42,6 @@ def _decoder(annotation: Any) -> _Decoder:
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation is Any:
         return lambda data: data
-    if dataclasses.is_dataclass(annotation):
-        return _dataclass_decoder(annotation)
     if origin in (types.UnionType, typing.Union):
         return _union_decoder([_decoder(one) for one in arguments])
     if origin is typing.Literal:
@@ -56,6 +54,8 @@ def _decoder(annotation: Any) -> _Decoder:
         return lambda data: origin(map(item, _expect(data, list)))
     if annotation is float:
         return lambda data: float(_expect(data, float, int))
+    if dataclasses.is_dataclass(annotation):
+        return _dataclass_decoder(annotation)
     return lambda data: _expect(data, annotation)
 
 
