@@ -1,0 +1,178 @@
+"""Supplies each step with a batch, calls the model on it, and computes the loss."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from pytest_modelhealth.backends.torch.inference.calling import Forward, arguments, fit_fields
+from pytest_modelhealth.backends.torch.inference.hf_labels import labels_for
+from pytest_modelhealth.backends.torch.inference.inputs import infer_inputs
+from pytest_modelhealth.backends.torch.inference.losses import InferredLoss, scalar_loss
+from pytest_modelhealth.backends.torch.inference.placing import Placer
+from pytest_modelhealth.backends.torch.inference.user_loss import UserLoss
+from pytest_modelhealth.backends.torch.trees import map_tensors
+from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.spec.options import Options
+from pytest_modelhealth.spec.recipes import Fields, recipes_in
+
+
+@dataclass(frozen=True)
+class Batch:
+    """`model(*args, **kwargs)`. `inputs` holds the same values in the form the user gave."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    targets: Any
+    inputs: Any
+
+    def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Batch:
+        """This batch with other values for the same arguments."""
+        if isinstance(self.inputs, Mapping):
+            inputs: Any = dict(kwargs)
+        elif len(self.args) == 1 and self.args[0] is self.inputs:
+            inputs = args[0]
+        else:
+            inputs = getattr(self.inputs, "_make", tuple)(args) if args else self.inputs
+        return Batch(tuple(args), dict(kwargs), self.targets, inputs)
+
+
+class Feed:
+    """The data and the loss of one run. What had to be inferred is described in `inferred`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        options: Options,
+        device: torch.device | str,
+        inferred: dict[str, str],
+    ) -> None:
+        self.batch_dim = options.batch_dim
+        self.padding_mask = options.padding_mask
+        self.same_batch = not isinstance(options.inputs, DataLoader)
+        self._model, self._options, self._inferred = model, options, inferred
+        self._forward = Forward(model)
+        self._placer = Placer(model, torch.device(device), options.seed)
+        self._targets = self._placer.place(options.targets, "targets")
+        if isinstance(self._targets, Fields):
+            self._targets = next(iter(self._targets.values()))
+        self._loss: InferredLoss | UserLoss = (
+            InferredLoss(model, options, inferred)
+            if options.loss is None
+            else UserLoss(options, torch.device(device), inferred)
+        )
+        self._source = self._fixed() if self.same_batch else self._cycle(options.inputs)
+        # A loader shuffles now, just after the model is built, as it would in a plain loop.
+        self._batches = [next(self._source)]
+        if options.compute_loss is None:
+            self._forward.check(self._batches[0].args, self._batches[0].kwargs)
+
+    @property
+    def synthetic_targets(self) -> bool:
+        """Whether the loss is measured against targets made up here. Known after `loss`."""
+        return self._loss.synthetic_targets
+
+    def batch(self, index: int) -> Batch:
+        """Micro-batch `index` of the run, as tensors that nobody else holds."""
+        index = 0 if self.same_batch else index
+        while len(self._batches) <= index:
+            self._batches.append(next(self._source))
+        kept = self._batches[index]
+        args, kwargs = _fresh((kept.args, kept.kwargs))
+        return replace(kept.with_arguments(args, kwargs), targets=_fresh(kept.targets))
+
+    def forward(self, model: nn.Module, batch: Batch) -> Any:
+        return model(*batch.args, **batch.kwargs)
+
+    def loss(self, output: Any, batch: Batch) -> Tensor:
+        return scalar_loss(self._loss(output, batch.targets), self._loss.origin)
+
+    def _fixed(self) -> Iterator[Batch]:
+        given = self._options.inputs
+        if given is None:
+            yield self._guessed()
+            return
+        if self.batch_dim == 0 and any(recipe.name == "graphs" for recipe in recipes_in(given)):
+            self.batch_dim = None
+            self._inferred["batch_dim"] = "None, as the rows of a graph are its nodes"
+        yield self._prepared(self._placer.place(given, "inputs"), self._targets)
+
+    def _guessed(self) -> Batch:
+        try:
+            guess = infer_inputs(self._model, self._placer, self._options)
+        except ModelHealthError:
+            if self._options.compute_loss is None:
+                raise
+            self._inferred["inputs"] = "None, as they could not be inferred"
+            return Batch((), {}, self._targets, None)
+        self._inferred["inputs"] = guess.description
+        if self.batch_dim == 0 and guess.batch_dim != 0:
+            self.batch_dim = guess.batch_dim
+            self._inferred["batch_dim"] = str(guess.batch_dim)
+        return self._prepared(self._placer.place(guess.inputs, "inputs"), self._targets)
+
+    def _cycle(self, loader: DataLoader[Any]) -> Iterator[Batch]:
+        while True:
+            is_empty = True
+            for item in loader:
+                is_empty = False
+                inputs, targets = self._split(self._placer.move(item))
+                yield self._prepared(inputs, self._targets if targets is None else targets)
+            if is_empty:
+                raise ModelHealthError(
+                    "The DataLoader in inputs gives no batch. Check that its dataset is not empty "
+                    "or used up, and that drop_last does not drop the only batch."
+                )
+
+    def _split(self, item: Any) -> tuple[Any, Any]:
+        """A loader's item as inputs and targets."""
+        if not isinstance(item, tuple | list) or not item:
+            return item, None
+        if len(item) == 1:
+            return item[0], None
+        if len(item) == 2:
+            return item[0], item[1]
+        if len(item) == len(self._forward.required) or self._targets is not None:
+            return tuple(item), None
+        return tuple(item[:-1]), item[-1]
+
+    def _prepared(self, inputs: Any, targets: Any) -> Batch:
+        if isinstance(inputs, Fields):
+            fitted = fit_fields(inputs, self._model, self._options)
+            inputs, self.padding_mask = fitted.inputs, fitted.padding_mask
+            targets = fitted.targets if targets is None else targets
+        elif isinstance(inputs, list) and self._forward.spreads(inputs):
+            inputs = tuple(inputs)
+        batch = Batch(*arguments(inputs), targets, inputs)
+        made_here = self._options.inputs is None
+        if self._options.compute_loss is None or made_here:
+            return self._with_labels(batch)
+        return batch
+
+    def _with_labels(self, batch: Batch) -> Batch:
+        """Give a Hugging Face model what it needs to compute its own loss."""
+        given = self._forward.named(batch.args, batch.kwargs)
+        extra = labels_for(self._model, given, batch.targets, self._placer)
+        if not extra:
+            return batch
+        self._inferred["targets"] = f"synthetic {', '.join(extra)}"
+        inputs = {**batch.kwargs, **extra} if isinstance(batch.inputs, Mapping) else batch.inputs
+        targets = extra.get("labels") if batch.targets is None else batch.targets
+        return Batch(batch.args, {**batch.kwargs, **extra}, targets, inputs)
+
+
+def _fresh(value: Any) -> Any:
+    """Clones, in which a tensor that stood in two places still does."""
+    clones: dict[int, Tensor] = {}
+
+    def clone(tensor: Tensor) -> Tensor:
+        if id(tensor) not in clones:
+            clones[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return clones[id(tensor)]
+
+    return map_tensors(clone, value)

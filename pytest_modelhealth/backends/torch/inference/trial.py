@@ -1,0 +1,127 @@
+"""Tries inputs on a copy of the model, and reports what the attempt showed."""
+
+from __future__ import annotations
+
+import copy
+import random
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from pytest_modelhealth.backends.torch.inference.calling import arguments, unwrapped
+from pytest_modelhealth.backends.torch.trees import tensors_in
+
+_PRODUCTS = (torch.matmul, torch.mm, torch.einsum, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_SOFTMAXES = (torch.softmax, F.softmax, Tensor.softmax)
+_ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
+_LAYERS = (F.linear, F.embedding, *_ATTENTION, *_RECURRENT, *_CONVOLUTIONS)
+
+
+@dataclass
+class Attempt:
+    error: Exception | None = None
+    output_shapes: list[torch.Size] = field(default_factory=list)
+    ran_a_layer: bool = False
+    unbatched: bool = False  # some layer took the batch for one sequence
+    features: tuple[int, int] | None = None  # what the last flattening gave, and what was wanted
+    sequence_batch: int | None = None  # the batch size as the first RNN or attention saw it
+
+
+class _Observer(TorchFunctionMode):
+    def __init__(self, attempt: Attempt, rows: int) -> None:
+        super().__init__()
+        self._attempt, self._rows = attempt, rows
+        self._compared_rows = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(args[0], Tensor):
+            self._before(func, args)
+        result = func(*args, **(kwargs or {}))
+        self._attempt.ran_a_layer |= func in _LAYERS
+        self._compared_rows |= func in _PRODUCTS and result.shape == (self._rows, self._rows)
+        return result
+
+    def _before(self, func: Any, args: Any) -> None:
+        attempt, tensor = self._attempt, args[0]
+        if func is F.linear and len(args) > 1 and tensor.shape[-1:] != args[1].shape[-1:]:
+            attempt.features = tensor.shape[-1], args[1].shape[-1]
+        elif func in (Tensor.view, Tensor.reshape) and len(args) == 3 and args[1] == -1:
+            attempt.features = tensor.numel() // self._rows, args[2]
+        elif func in _SOFTMAXES:
+            attempt.unbatched |= self._compared_rows and tensor.shape == (self._rows, self._rows)
+        elif func in (*_ATTENTION, F.conv1d) and tensor.ndim == 2:
+            attempt.unbatched = True
+        elif func is F.multi_head_attention_forward:
+            attempt.sequence_batch = attempt.sequence_batch or tensor.shape[1]
+        elif func in _RECURRENT and isinstance(args[-1], bool) and tensor.ndim == 3:
+            is_packed = isinstance(args[1], Tensor) and not args[1].is_floating_point()
+            if not is_packed:
+                attempt.sequence_batch = attempt.sequence_batch or tensor.shape[not args[-1]]
+
+
+class Trial:
+    """Forward passes that leave the model and every random generator as they were."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = unwrapped(model)
+        self._is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
+        self._copy: nn.Module | None = None
+
+    def __call__(self, inputs: Any, rows: int) -> Attempt:
+        attempt = Attempt()
+        args, kwargs = arguments(inputs)
+        with self.model() as model:
+            try:
+                with _Observer(attempt, rows):
+                    output = model(*args, **kwargs)
+                attempt.output_shapes = [tensor.shape for tensor in tensors_in(output)]
+            except Exception as error:  # a wrong guess can fail in any way
+                attempt.error = error.with_traceback(None)
+        if self._is_lazy or not list(model.parameters()):
+            self._copy = None  # the pass has fixed its sizes
+        return attempt
+
+    @contextmanager
+    def model(self) -> Iterator[nn.Module]:
+        """A copy to experiment on."""
+        if self._copy is None:
+            self._copy = _copied(self._model).train()
+        python, numpy = random.getstate(), np.random.get_state()
+        devices = {one.device for one in self._model.parameters() if one.device.type == "cuda"}
+        try:
+            with torch.random.fork_rng(list(devices)), torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                yield self._copy
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def _copied(model: nn.Module) -> nn.Module:
+    """A deep copy that shares what cannot be copied, such as a lock or a computed weight."""
+    shared: dict[int, Any] = {}
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if not name.startswith(("_modules", "_parameters", "_buffers")) and _resists(value):
+                shared[id(value)] = value
+    return copy.deepcopy(model, shared)
+
+
+def _resists(value: Any) -> bool:
+    if isinstance(value, Tensor | tuple | list | dict | set):
+        return any(not tensor.is_leaf for tensor in tensors_in(value))
+    try:
+        copy.copy(value)
+    except Exception:  # an object may refuse in any way
+        return True
+    return False

@@ -1,0 +1,80 @@
+"""Turns sentences into padded ids with the user's tokenizer, which is never changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from pytest_modelhealth.errors import ModelHealthError, import_extra
+from pytest_modelhealth.spec.recipes import Fields
+
+
+def tokenized(texts: list[str], tokenizer: Any, max_length: int | None) -> tuple[Fields, int]:
+    """The padded batch, and the id that pads it."""
+    if isinstance(tokenizer, str):
+        tokenizer = _pretrained(tokenizer)
+    encoded = _encode(texts, tokenizer)
+    try:
+        columns = {
+            key: [np.asarray(row).astype(np.int64, casting="safe")[:max_length] for row in rows]
+            for key, rows in encoded.items()
+        }
+        columns.setdefault("attention_mask", [np.ones_like(row) for row in columns["input_ids"]])
+    except (TypeError, ValueError, IndexError, KeyError):
+        raise ModelHealthError(
+            "synthetic.docs: the tokenizer must give a row of integer ids for each sentence, or a "
+            f"mapping with such rows under 'input_ids'. It gave {encoded!r:.120}."
+        ) from None
+    pad_id = _pad_id(tokenizer)
+    left = getattr(tokenizer, "padding_side", "right") == "left"
+    fields = Fields(input_ids=_stack(columns.pop("input_ids"), pad_id, left))
+    fields["attention_mask"] = _stack(columns.pop("attention_mask"), 0, left)
+    fields.update({key: _stack(rows, 0, left) for key, rows in columns.items()})
+    return fields, pad_id
+
+
+@lru_cache(maxsize=4)
+def _pretrained(name: str) -> Any:
+    transformers = import_extra("transformers", "transformers")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelHealthError(
+            f"synthetic.docs: the tokenizer {name!r} does not load: {reason} "
+            "Check the name, or pass a tokenizer object or a local folder."
+        ) from None
+
+
+def _encode(texts: list[str], tokenizer: Any) -> dict[str, Any]:
+    if not callable(tokenizer):
+        return _one_by_one(texts, tokenizer.encode)
+    try:
+        encoded = tokenizer(texts)
+    except (TypeError, AttributeError):  # it takes one sentence at a time
+        return _one_by_one(texts, tokenizer)
+    return dict(encoded) if isinstance(encoded, Mapping) else {"input_ids": encoded}
+
+
+def _one_by_one(texts: list[str], encode: Any) -> dict[str, Any]:
+    rows = [encode(text) for text in texts]
+    if isinstance(rows[0], Mapping):
+        return {key: [row[key] for row in rows] for key in rows[0]}
+    return {"input_ids": [getattr(row, "ids", row) for row in rows]}
+
+
+def _pad_id(tokenizer: Any) -> int:
+    """The mask hides padding, so any valid id will do where there is no pad token."""
+    ids = (getattr(tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
+    return next((one for one in ids if isinstance(one, int)), 0)
+
+
+def _stack(rows: list[Any], fill: int, left: bool) -> Any:
+    width = max(map(len, rows))
+    gaps = [(width - len(row), 0) if left else (0, width - len(row)) for row in rows]
+    return np.stack(
+        [np.pad(row, gap, constant_values=fill) for row, gap in zip(rows, gaps, strict=True)]
+    )
