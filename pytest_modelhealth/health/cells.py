@@ -29,7 +29,7 @@ def gather(
         step = record.step(index)
         rows = pool(step.rows[ids], groups, len(paths))
         if role in ("grad", "update"):
-            for row in np.flatnonzero(rows[:, COUNT] == 0):
+            for row in np.flatnonzero(rows[:, COUNT] == 0).tolist():
                 rows[row] = _untouched(layers, paths[row], step)
         columns.append(rows)
     return np.stack(columns, axis=1)

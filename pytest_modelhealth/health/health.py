@@ -167,7 +167,7 @@ class Health:
         values: NDArray[np.float64],
         present: NDArray[np.bool_],
     ) -> Series:
-        kept = present.any(axis=1)
+        kept = np.asarray(present.any(axis=1))
         if not kept.any():
             raise ModelHealthError(self._no_cell(name, paths))
         values = np.where(present, values, np.nan)[kept]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pytest
 
@@ -108,11 +109,12 @@ class Examination:
     def _command(self) -> str:
         config = self._item.config
         given = flags.command_line(config) | {"seed": self._seed}
-        words = ["pytest", config.cwd_relative_nodeid(self._item.nodeid)]
+        path = Path(os.path.relpath(self._item.path, config.invocation_params.dir)).as_posix()
+        words = ["pytest", f"{path}::{self._item.nodeid.partition('::')[2]}"]
         return shlex.join(words + [f"--modelhealth-{name}={given[name]}" for name in sorted(given)])
 
 
-def _refuse_no_model() -> None:
+def _refuse_no_model() -> NoReturn:
     raise ModelHealthError(
         "This test has no model. Pass model= or train= to @model_health, define the "
         "modelhealth_model fixture, or set the ini key modelhealth_config."

@@ -51,7 +51,7 @@ def table_text(table: Table, style: Style) -> str:
 
 def failure_text(failure: Failure, style: Style) -> str:
     """A line that stands alone, then the failing rows beside a passing neighbour or two."""
-    table, fails = failure.table, failure.failing.any(axis=1)
+    table, fails = failure.table, np.asarray(failure.failing.any(axis=1))
     badness = _badness(failure)
     row, column = divmod(int(badness.argmax()), len(table.steps))
     value = table.values[row, column]
