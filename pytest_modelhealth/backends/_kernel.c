@@ -15,7 +15,8 @@ static Scan chosen_scan = scan_portable;
 
 #if defined(__GNUC__) && defined(__x86_64__) && !defined(_MSC_VER) && !defined(MODELHEALTH_PORTABLE)
 #define CAN_PICK_AVX2
-__attribute__((target("avx2"))) static void scan_avx2(const Task *task, Row *row) { scan(task, row); }
+__attribute__((target("avx2")))
+static void scan_avx2(const Task *task, Row *row) { scan(task, row); }
 #endif
 
 static const char *pick_instructions(void) {
@@ -71,7 +72,9 @@ static PyObject *subtract(PyObject *Py_UNUSED(module), PyObject *const *args, Py
 #define FASTCALL(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 static PyMethodDef methods[] = {FASTCALL(measure), FASTCALL(copy), FASTCALL(subtract), {0}};
 
-static struct PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = methods};
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_methods = methods,
+};
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *module = PyModule_Create(&definition);

@@ -88,9 +88,11 @@ INLINE int add_quickly(const float *values, size_t count, Row *row) {
     for (const float *at = values; at < values + count; at += STRIDE) {
         KEEP_LOOP
         for (int lane = 0; lane < LANES; lane++) {
-            float a = at[lane], b = at[lane + LANES], c = at[lane + 2 * LANES], d = at[lane + 3 * LANES];
+            float a = at[lane], b = at[lane + LANES];
+            float c = at[lane + 2 * LANES], d = at[lane + 3 * LANES];
             float low_ab = LESSER(a, b), low_cd = LESSER(c, d), least = LESSER(low_ab, low_cd);
-            float high_ab = GREATER(a, b), high_cd = GREATER(c, d), most = GREATER(high_ab, high_cd);
+            float high_ab = GREATER(a, b), high_cd = GREATER(c, d);
+            float most = GREATER(high_ab, high_cd);
             low[lane] = LESSER(low[lane], least);
             high[lane] = GREATER(high[lane], most);
             sum[lane] += (a + b) + (c + d);
@@ -121,9 +123,11 @@ INLINE const float *as_floats(const Task *block, size_t count, float *scratch) {
     const char *values = block->values, *other = block->other;
     if (block->type == FLOAT32 && block->mode != SUBTRACT) return (const float *)values;
     if (block->type == FLOAT32) {
-        for (size_t i = 0; i < count; i++) scratch[i] = ((const float *)values)[i] - ((const float *)other)[i];
+        const float *now = (const float *)values, *before = (const float *)other;
+        for (size_t i = 0; i < count; i++) scratch[i] = now[i] - before[i];
     } else if (block->mode == SUBTRACT) {
-        for (size_t i = 0; i < count; i++) scratch[i] = from_bfloat16(values, i) - from_bfloat16(other, i);
+        for (size_t i = 0; i < count; i++)
+            scratch[i] = from_bfloat16(values, i) - from_bfloat16(other, i);
     } else {
         for (size_t i = 0; i < count; i++) scratch[i] = from_bfloat16(values, i);
     }
@@ -135,7 +139,8 @@ INLINE void scan(const Task *task, Row *row) {
     size_t size = SIZES[task->type];
     for (size_t start = 0; start < task->count; start += BLOCK) {
         size_t count = LESSER(task->count - start, BLOCK);
-        Task block = {task->mode, task->type, count, task->values + start * size, task->other + start * size};
+        size_t offset = start * size;
+        Task block = {task->mode, task->type, count, task->values + offset, task->other + offset};
         size_t quick = task->type == FLOAT64 ? 0 : count - count % STRIDE;
         if (quick && !add_quickly(as_floats(&block, quick, scratch), quick, row)) quick = 0;
         add_exactly(&block, quick, row);

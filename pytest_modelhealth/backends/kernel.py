@@ -4,16 +4,29 @@ from __future__ import annotations
 
 import os
 from importlib import import_module
-from types import ModuleType
+from typing import Protocol
 
 _SWITCH = "MODELHEALTH_KERNEL"
+
+
+class Kernel(Protocol):
+    """The C extension. Each function appends a row of statistics to `rows`, and gives its index."""
+
+    INSTRUCTIONS: str
+    FLOAT32: int
+    BFLOAT16: int
+    FLOAT64: int
+
+    def measure(self, rows: bytearray, type: int, count: int, values: int, /) -> int: ...
+    def copy(self, rows: bytearray, type: int, count: int, values: int, into: int, /) -> int: ...
+    def subtract(self, rows: bytearray, type: int, count: int, values: int, old: int, /) -> int: ...
 
 
 def _switched_off() -> bool:
     return os.environ.get(_SWITCH, "").lower() in ("off", "0", "false", "no")
 
 
-def load() -> ModuleType | None:
+def load() -> Kernel | None:
     """The extension, or None when it was not built or is switched off."""
     if _switched_off():
         return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from threading import RLock
-from typing import Any
 
 import numpy as np
 import torch
@@ -71,7 +70,7 @@ class Meter:
 
     def __init__(self, *, as_device: bool = False) -> None:
         self._as_device = as_device
-        self._kernel: Any = None if as_device else kernel.load()
+        self._kernel = None if as_device else kernel.load()
         self._types: dict[torch.dtype, int] = {}
         if self._kernel:
             self._types = {
@@ -90,19 +89,20 @@ class Meter:
         self._reducers: dict[torch.device, Reducer] = {}
 
     def add(self, tensor: Tensor) -> int:
-        if (code := self._types.get(tensor.dtype)) is not None and (address := _address(tensor)):
+        code = self._types.get(tensor.dtype)
+        if self._kernel and code is not None and (address := _address(tensor)):
             return self._kernel.measure(self._rows, code, tensor.numel(), address)
         return self._guarded(self._add_any, tensor)
 
     def add_copy(self, tensor: Tensor, into: Tensor) -> int:
         """Measure `tensor` and copy it to `into`, which is `torch.empty_like(local(tensor))`."""
-        if pair := self._kernel_pair(tensor, into):
+        if self._kernel and (pair := self._kernel_pair(tensor, into)):
             return self._kernel.copy(self._rows, *pair)
         return self._guarded(self._copy_any, tensor, into)
 
     def add_difference(self, tensor: Tensor, before: Tensor) -> int:
         """Measure `tensor - before`, which is exactly zero where nothing changed."""
-        if pair := self._kernel_pair(tensor, before):
+        if self._kernel and (pair := self._kernel_pair(tensor, before)):
             return self._kernel.subtract(self._rows, *pair)
         return self._guarded(self._subtract_any, tensor, before)
 
@@ -160,7 +160,7 @@ class Meter:
         if not now or [part.shape for part in now] != [part.shape for part in then]:
             return NOTHING
         pairs = list(zip(now, then, strict=True))
-        if len(pairs) == 1 and (arguments := self._kernel_pair(*pairs[0])):
+        if self._kernel and len(pairs) == 1 and (arguments := self._kernel_pair(*pairs[0])):
             return self._kernel.subtract(self._rows, *arguments)
         cut = (piece for pair in pairs for piece in self._cut(*pair))
         return self._add_pieces(change(*piece, on_host=self._on_host(tensor)) for piece in cut)
@@ -176,7 +176,7 @@ class Meter:
         for vector in map(flat_reals, found):
             if reducer := self._reducer(vector):
                 reducer.add(index, vector)
-            else:
+            elif self._kernel:
                 code = self._types[vector.dtype]
                 self._kernel.measure(self._piece_rows, code, vector.numel(), vector.data_ptr())
                 self._piece_owners.append(index)

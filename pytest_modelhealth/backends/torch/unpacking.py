@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import isfinite
 from typing import NamedTuple
 
 import torch
@@ -123,6 +124,6 @@ def change(now: Tensor, before: Tensor, *, on_host: bool) -> Tensor:
     """`now - before`, where an infinity that stays as it was has not changed."""
     now, before = widened(now), widened(before.to(now.device))
     difference = now - before
-    if on_host and difference.sum().isfinite():  # comparing costs more than all the rest
+    if on_host and isfinite(abs(difference.sum().item())):  # comparing is the slow part
         return difference
     return difference.masked_fill_(now == before, 0)
