@@ -11,6 +11,7 @@ from typing import Any
 from pytest_modelhealth.errors import ArgumentError, did_you_mean
 
 IGNORED = -100  # the label that cross-entropy skips
+EDGES = ("padded-row", "zeros", "repeated-rows", "large", "last-id", "no-edges")
 
 Convert = Callable[[Any], Any]  # from a numpy array to a framework's tensor
 
@@ -63,7 +64,7 @@ class Recipe:
 
 
 def possible_edges(recipe: Recipe) -> tuple[str, ...]:
-    """The edges that make sense for this recipe, in the order in which they are applied."""
+    """The edges that make sense for this recipe."""
     settings = dict(recipe.settings)
     if recipe.name == "graphs":
         return ("zeros", "large", "no-edges")

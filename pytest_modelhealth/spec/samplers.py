@@ -122,7 +122,7 @@ def _tokens(
     fields, following = Fields(input_ids=ids[:, :-1].copy()), ids[:, -1]
     if padding:
         lengths = rng.integers((length + 3) // 4, max(length, 2), batch)
-        lengths[0] = length if batch > 1 else lengths[0]
+        lengths[0] = length if batch > 1 else max(lengths[0], 2)
         mask = np.arange(length) < lengths[:, None]
         fields["attention_mask"] = _rows(mask.astype(np.int64), edges)
         _pad(fields, pad_id, edges)

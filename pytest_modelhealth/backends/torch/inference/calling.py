@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from pytest_modelhealth.errors import ArgumentError
 from pytest_modelhealth.spec.options import Options
-from pytest_modelhealth.spec.recipes import Fields
+from pytest_modelhealth.spec.recipes import IGNORED, Fields
 
 # The names that a `forward` tends to give to each field of a recipe.
 MASK = re.compile(r"mask|pad|valid|keep|^(\w+_)?len(gth)?s?$")
@@ -113,6 +113,8 @@ def fit_fields(fields: Fields, model: nn.Module, options: Options) -> Fitted:
         return Fitted(_graph_object(fields), None, options.padding_mask)
     names = _names_for(fields, forward, options.padding_mask)
     inputs = {name: _as_expected(fields, key, name, names, options) for key, name in names.items()}
+    if "labels" in inputs and not survives_shift(inputs["labels"]):
+        inputs = {key: inputs[key] for key in inputs if key != "labels" or key in forward.required}
     padding_mask = options.padding_mask
     if padding_mask in ("attention_mask", 1):
         padding_mask = names.get("attention_mask", padding_mask)
@@ -122,6 +124,11 @@ def fit_fields(fields: Fields, model: nn.Module, options: Options) -> Fitted:
     if len(inputs) == 1 and list(inputs) == forward.positional[:1]:
         return Fitted(next(iter(inputs.values())), targets, padding_mask)
     return Fitted(inputs, targets, padding_mask)
+
+
+def survives_shift(labels: Tensor) -> bool:
+    """Whether a causal model has anything to predict: its loss is NaN on a text of one token."""
+    return bool((labels[..., 1:] != IGNORED).any())
 
 
 def _graph_object(fields: Fields) -> Any:

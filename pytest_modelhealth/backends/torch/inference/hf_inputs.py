@@ -62,7 +62,7 @@ def _rows(core: Any) -> int:
 
 def _text(core: Any, vocab: int, rows: int, placer: Placer, ends: bool) -> dict[str, Tensor]:
     config = part(core.config, "text_config", "encoder")
-    positions = setting(config, "max_position_embeddings", default=LENGTH)
+    positions = setting(config, "max_position_embeddings", default=0)
     if hasattr(getattr(core.base_model, "embeddings", None), "padding_idx"):
         positions -= 2  # its positions count from after the pad token's id
     length = min(LENGTH, positions) if positions > 0 else LENGTH

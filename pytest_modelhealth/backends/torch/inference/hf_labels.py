@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_modelhealth.backends.torch.inference.calling import Forward
+from pytest_modelhealth.backends.torch.inference.calling import Forward, survives_shift
 from pytest_modelhealth.backends.torch.inference.hf_models import (
     has_head,
     pretrained_core,
@@ -21,13 +21,14 @@ from pytest_modelhealth.spec.recipes import IGNORED
 
 _DECODER_LENGTH = 8
 _TRANSCRIPT_LENGTH = 4  # CTC needs fewer labels than frames
+_LANGUAGE_MODELS = ("MaskedLM", "CausalLM", "LMHead", "BertForPreTraining")
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds")
 
 
 def labels_for(
     model: nn.Module, given: dict[str, Any], targets: Any, placer: Placer
 ) -> dict[str, Tensor]:
-    """The arguments to add to those `given`. None, where the user has chosen what to train on."""
+    """The arguments to add to those `given`. Labels only if the user gave no targets."""
     core, names = pretrained_core(model), Forward(model).names
     tensors = tensors_in(given)
     if core is None or not tensors or not tensors[0].ndim or given.get("labels") is not None:
@@ -36,7 +37,7 @@ def labels_for(
     extra = maker.for_task(names) if targets is None else {}
     decodes = "decoder_input_ids" in names and not any(name in given for name in _DECODER_INPUTS)
     if decodes and maker.needs_decoder_inputs(has_labels="labels" in extra):
-        if _are_ids(targets) and "labels" in names:
+        if _are_ids(targets) and "labels" in names and maker.can_shift():
             return {"labels": targets}
         extra["decoder_input_ids"] = maker.decoder_ids(_DECODER_LENGTH)
     return {name: value for name, value in extra.items() if name not in given}
@@ -72,8 +73,13 @@ class _Labels:
     def needs_decoder_inputs(self, has_labels: bool) -> bool:
         """A model with a head makes its decoder's inputs from its labels or its input ids."""
         is_seq2seq = getattr(self._config, "is_encoder_decoder", False)
-        has_task = has_labels or self._has("QuestionAnswering", "Classification")
-        return is_seq2seq and not has_task and vocabulary(self._config, "decoder") is not None
+        if self._has("QuestionAnswering", "Classification") or (has_labels and self.can_shift()):
+            return False
+        return is_seq2seq and vocabulary(self._config, "decoder") is not None
+
+    def can_shift(self) -> bool:
+        names = ("decoder_start_token_id", "pad_token_id")
+        return all(getattr(self._config, name, None) is not None for name in names)
 
     def decoder_ids(self, length: int) -> Tensor:
         vocab = vocabulary(self._config, "decoder") or 2
@@ -93,17 +99,15 @@ class _Labels:
             *(f"{kind}Classification" for kind in ("Sequence", "Image", "Audio", "Video"))
         ):
             return self._row_labels()
-        if not self._has("LM", "ConditionalGeneration", "EncoderDecoderModel", "BertForPreTrain"):
+        if not (self._core.can_generate() or self._has(*_LANGUAGE_MODELS)):
             return None
         if getattr(self._config, "is_encoder_decoder", False):
             decoder_ids = self._given.get("decoder_input_ids")
             return self.decoder_ids(
                 _DECODER_LENGTH if decoder_ids is None else decoder_ids.shape[1]
             )
-        if self._core.get_output_embeddings() is None and not hasattr(self._core, "lm_head"):
-            return None
-        # A causal model has nothing to predict in a text of one token.
-        return self._unpadded(ids) if ids is not None and ids.shape[-1] > 1 else None
+        labels = None if ids is None else self._unpadded(ids)
+        return labels if labels is not None and survives_shift(labels) else None
 
     def _row_labels(self) -> Tensor:
         classes, problem = self._config.num_labels, getattr(self._config, "problem_type", None)

@@ -127,9 +127,8 @@ class _Search:
         # If the first layer took the inputs, and their size changes nothing, the fault is the
         # model's. The run will raise it, with its traceback.
         started = [(guess, result) for guess, result in self._tried if result.ran_a_layer]
-        for guess, result in started[:1]:
-            if len({other.features for _, other in started}) == 1:
-                return guess
+        if len({result.features for _, result in started}) == 1:
+            return started[0][0]
         guess, result = (started or self._tried)[0]
         error = str(result.error).strip().partition("\n")[0]
         raise _cannot_infer(
