@@ -30,10 +30,6 @@ def pytest_modelhealth_model_options(model: Any, options: Options) -> Mapping[st
     if _defines(model, base, "training_step") and not (options.loss or options.compute_loss):
         if not model.automatic_optimization:
             raise ModelHealthError(f"{_name(model)} uses manual optimization. {_USE_TRAIN}")
-        if options.inputs is None:
-            options_hint = "Pass one batch as inputs=, such as inputs=(x, y), or a DataLoader."
-            if len(parameters_of(model.training_step)) and not _defines(model, base, "forward"):
-                raise ModelHealthError(f"{_name(model)} has no forward method. {options_hint}")
         brought["compute_loss"] = fit.compute_loss
     if _defines(model, base, "configure_optimizers") and options.optimizer is None:
         brought |= {"optimizer": fit.optimizer, "scheduler": fit.scheduler}
@@ -72,6 +68,7 @@ class _Fit:
     def __init__(self, options: Options) -> None:
         self._trainer = _Trainer(options)
         self._scheduler: Any = None
+        self._batch_is_guessed = options.inputs is None and options.targets is None
 
     @contextmanager
     def attached(self, model: Any) -> Iterator[None]:
@@ -99,8 +96,16 @@ class _Fit:
             batch = (*inputs, targets) if isinstance(inputs, tuple) else (inputs, targets)
         takes_index = len(parameters_of(model.training_step)) != 1
         index = [self._trainer.global_step] if takes_index else []
-        with self.attached(model):
-            result = model.training_step(batch, *index)
+        try:
+            with self.attached(model):
+                result = model.training_step(batch, *index)
+        except (ValueError, TypeError, LookupError) as error:
+            if not self._batch_is_guessed or isinstance(error, ModelHealthError):
+                raise
+            raise ModelHealthError(
+                f"{_name(model)}.training_step does not take the inferred batch ({error}). "
+                "Pass one as inputs=(x, y), or as inputs= and targets=, or pass a DataLoader."
+            ) from error
         loss = result.get("loss") if isinstance(result, Mapping) else result
         if loss is None:
             raise ModelHealthError(

@@ -47,12 +47,11 @@ def check_arguments(
     signature, names = _signature(target), parameters_of(target)
     if signature is None:
         return
-    title = getattr(target, "__name__", "its target")
+    title = _title(target)
     takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
     for key in keywords:
         if not isinstance(key, str) or (key not in names and not takes_any):
-            near = did_you_mean(key, names) or f" It takes: {', '.join(names) or 'nothing'}."
-            raise ArgumentError(f"{key_path(where, key)} is not an argument of {title}.{near}")
+            raise unknown_argument(target, key, where)
     if complete and (missing := missing_arguments(target, len(args), keywords)):
         raise ArgumentError(
             f"{key_path(where, missing[0])} is missing: {title} needs {', '.join(missing)}."
@@ -63,8 +62,21 @@ def check_arguments(
         raise ArgumentError(f"{key_path(where, '_args_')} do not fit {title}: {error}.") from None
 
 
-def as_declared(text: str, parameter: Parameter | None, where: str) -> Any:
-    """Text as the type that the parameter declares: "3" for a number, `no` for a boolean."""
+def unknown_argument(target: Callable[..., Any], key: object, where: str) -> ArgumentError:
+    names = parameters_of(target)
+    near = did_you_mean(key, names) or (f" It takes: {', '.join(names)}." if names else "")
+    return ArgumentError(f"{key_path(where, key)} is not an argument of {_title(target)}.{near}")
+
+
+def as_declared(value: str | float, parameter: Parameter | None, where: str) -> Any:
+    """A value as the type that the parameter declares: "3" or 3.0 for 3, and `no` for False."""
+    if isinstance(value, str):
+        return _text_as_declared(value, parameter, where)
+    wants_integer = parameter is not None and parameter.annotation in (int, "int")
+    return int(value) if wants_integer and value.is_integer() else value
+
+
+def _text_as_declared(text: str, parameter: Parameter | None, where: str) -> Any:
     kinds, word = _declared_kinds(parameter), text.strip().lower()
     if kinds == {"bool"} and word in _BOOLEANS:
         return as_boolean(text)
@@ -93,6 +105,10 @@ def _declared_kinds(parameter: Parameter | None) -> set[str]:
     if parameter.annotation is parameter.empty:
         return {type(parameter.default).__name__} & {"bool", "int", "float", "str"}
     return set(re.findall(r"\b(?:bool|int|float|str|Literal|Any)\b", str(parameter.annotation)))
+
+
+def _title(target: Callable[..., Any]) -> str:
+    return str(getattr(target, "__name__", "its target"))
 
 
 def _signature(target: Callable[..., Any]) -> inspect.Signature | None:

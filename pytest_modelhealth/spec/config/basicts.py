@@ -79,8 +79,8 @@ def _new_options(tree: dict[str, Any], config: Any, where: str) -> dict[str, Any
         for section in sections if tree.get(key) != config.get(key) else ():
             tree[section] = {**tree[section], key: tree[key]}
     model_config = _model_config(config["model_config"], tree["model_config"])
-    options = {"model": lambda: calls.told_its_mode(tree["model"](copy.deepcopy(model_config)))}
-    options |= calls.new_batch(tree)
+    options = calls.new_batch(tree)
+    options["model"] = lambda: calls.told_its_mode(tree["model"](copy.deepcopy(model_config)))
     callbacks = {
         base.__name__: one for one in tree.get("callbacks") or () for base in type(one).__mro__
     }
@@ -104,10 +104,11 @@ def _model_config(original: Any, fields: Mapping[str, Any]) -> Any:
     """An object of the original's class, with these fields."""
     if not isinstance(fields, Mapping):
         return fields
+    kind: Any = type(original)
     if not dataclasses.is_dataclass(original):
-        return type(original)(fields)
+        return kind(fields)
     declared = {field.name for field in dataclasses.fields(original) if field.init}
-    config = type(original)(**{key: fields[key] for key in fields if key in declared})
+    config = kind(**{key: fields[key] for key in fields if key in declared})
     for key in fields.keys() - declared:
         setattr(config, key, fields[key])
     return config

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.text import MAX_DEPTH, TOO_DEEP, error_at
+from pytest_modelhealth.spec.config.text import MAX_DEPTH, TOO_DEEP, error_at, syntax_error
 from pytest_modelhealth.spec.config.tree import check_size
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
@@ -19,12 +19,6 @@ _TOML_DEEP_KEY = re.compile(
     rf"^[ \t\[]*(?:(?:[\w-]+|{_STRING}|'[^'\n]*')[ \t]*\.[ \t]*){{{MAX_DEPTH}}}", re.MULTILINE
 )
 _TOML_DUPLICATE = re.compile("overwrite|twice|[Dd]uplicate|redefine")
-_CAUSES = (
-    (r"[=:]\s*[-+]?\d+,\d", "A number takes a decimal point, not a comma."),
-    (r"^\s*(//|/\*)", "This format has no such comments."),
-    (r"[\u2018\u2019\u201c\u201d]", "Use straight quotes in place of the curly ones."),
-    (r"\u00a0", "The line holds a no-break space: use a plain one."),
-)
 
 
 def parse(text: str, suffix: str, name: str) -> Any:
@@ -57,7 +51,7 @@ def _toml(text: str, name: str) -> Any:
         found = re.match(r"line (\d+)", place)
         line = int(found[1]) if found else text.rstrip().count("\n") + 1
         kind = "duplicate key" if _TOML_DUPLICATE.search(problem) else "invalid TOML"
-        raise _syntax_error(text, name, line, f"{kind}: {problem}") from None
+        raise syntax_error(text, name, line, f"{kind}: {problem}") from None
 
 
 def _json(text: str, name: str) -> Any:
@@ -80,7 +74,7 @@ def _json(text: str, name: str) -> Any:
     try:
         return json.loads(_JSON_TOKEN.sub(checked, text))
     except json.JSONDecodeError as error:
-        raise _syntax_error(text, name, error.lineno, f"invalid JSON: {error.msg}") from None
+        raise syntax_error(text, name, error.lineno, f"invalid JSON: {error.msg}") from None
 
 
 def _yaml(text: str, name: str) -> Any:
@@ -91,12 +85,6 @@ def _yaml(text: str, name: str) -> Any:
 
 def _line_of(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
-
-
-def _syntax_error(text: str, name: str, line: int, problem: str) -> ModelHealthError:
-    written = text.split("\n")[line - 1][:200]
-    cause = next((f" {cause}" for sign, cause in _CAUSES if re.search(sign, written)), "")
-    return error_at(name, line, f"{problem}.{cause}\n    {written.strip():.76}".rstrip())
 
 
 PARSERS: dict[str, Callable[[str, str], Any]] = {

@@ -81,7 +81,7 @@ def _consistent(saved: Any, wanted: dict[str, Any], asked: set[str]) -> dict[str
     free = [key for key in fields if key not in own and key not in _sub_configs(saved)]
     for key in free:
         fields[key] = _following(key, saved, before, wanted)
-    for key in _derived(saved, free):
+    for key in _derived(saved, [key for key in free if fields[key] == wanted[key]]):
         del fields[key]
     return fields
 
@@ -102,7 +102,7 @@ def _derived(saved: Any, keys: list[str]) -> list[str]:
             with suppress(Exception):
                 if key != "model_type" and type(saved).from_dict(copied(rest)).to_dict() == full:
                     dropped.append(key)
-    return [key for key in dropped if not key.endswith("_token_id")]
+    return dropped
 
 
 def _following(key: str, saved: Any, before: Mapping[str, Any], wanted: Mapping[str, Any]) -> Any:

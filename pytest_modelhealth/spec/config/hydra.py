@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from pytest_modelhealth.errors import ModelHealthError, import_extra
+from pytest_modelhealth.errors import import_extra
 from pytest_modelhealth.hookspecs import hookimpl
-from pytest_modelhealth.spec.config.interpolation import resolved
+from pytest_modelhealth.spec.config.interpolation import interpolated
 from pytest_modelhealth.spec.config.load import load
 from pytest_modelhealth.spec.config.option_file import own_overrides
 from pytest_modelhealth.spec.config.overrides import Written, overridden
@@ -50,16 +50,9 @@ def _is_yaml_file(source: ConfigSource) -> bool:
 def _composed(
     data: Mapping[str, Any], overrides: tuple[Written, ...], source: ConfigSource
 ) -> dict[str, Any]:
-    omegaconf = import_extra("omegaconf", "hydra")
-    if _is_yaml_file(source):
-        import_extra("hydra", "hydra")
-        from pytest_modelhealth.spec.config.hydra_compose import compose_file
+    if not _is_yaml_file(source):
+        return dict(interpolated(overridden(data, overrides, source.name), source.name))
+    import_extra("hydra", "hydra")
+    from pytest_modelhealth.spec.config.hydra_compose import compose_file
 
-        return compose_file(source, overrides)
-    try:
-        config = omegaconf.OmegaConf.create(
-            overridden(data, overrides, source.name), flags={"allow_objects": True}
-        )
-    except omegaconf.errors.OmegaConfBaseException as error:
-        raise ModelHealthError(f"{source.name} has a bad interpolation: {error}") from None
-    return dict(resolved(config, source.name))
+    return compose_file(source, overrides)

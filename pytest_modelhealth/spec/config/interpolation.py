@@ -4,8 +4,26 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_modelhealth.errors import import_extra
-from pytest_modelhealth.spec.config.tree import Unclear, key_path
+from pytest_modelhealth.errors import ModelHealthError, import_extra
+from pytest_modelhealth.spec.config.tree import Unclear, key_path, map_leaves
+
+
+def interpolated(tree: dict[str, Any], name: str) -> Any:
+    """Plain containers with their interpolations resolved."""
+    omegaconf = import_extra("omegaconf", "hydra")
+    objects: dict[str, Any] = {}  # OmegaConf would refuse some of these and rebuild others
+
+    def hidden(leaf: Any) -> Any:
+        if leaf is None or type(leaf) in (str, int, float, bool):
+            return leaf
+        objects[label := f"<object {len(objects)}>"] = leaf
+        return label
+
+    try:
+        config = omegaconf.OmegaConf.create(map_leaves(hidden, tree))
+    except omegaconf.errors.OmegaConfBaseException as error:
+        raise ModelHealthError(f"{name} has a bad interpolation: {error}") from None
+    return map_leaves(lambda leaf: objects.get(leaf, leaf), resolved(config, name))
 
 
 def resolved(config: Any, name: str) -> Any:
@@ -16,7 +34,7 @@ def resolved(config: Any, name: str) -> Any:
         if not omegaconf.OmegaConf.is_config(node):
             return node
         if id(node) in above:
-            return Unclear.because("${...}", f"{where} refers to a section that contains it.")
+            return Unclear.because("unresolved", f"{where} refers to a section that contains it.")
         is_list = omegaconf.OmegaConf.is_list(node)
         keys = range(len(node)) if is_list else node.keys()
         values = {
@@ -31,6 +49,6 @@ def resolved(config: Any, name: str) -> Any:
             return Unclear.because("???", f"{where} is ???. Give it a value with overrides.")
         except omegaconf.errors.OmegaConfBaseException as error:
             cause = str(error).partition("\n")[0]
-            return Unclear.because("${...}", f"{where} cannot be resolved: {cause}")
+            return Unclear.because("unresolved", f"{where} cannot be resolved: {cause}")
 
     return convert(config, f"{name}: ", ())

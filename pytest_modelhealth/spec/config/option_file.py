@@ -110,8 +110,7 @@ def _built(key: str, value: Any, source: ConfigSource) -> Any:
         return as_boolean(value)
     if key == "batch_dim" and isinstance(value, str) and value.lower() == "none":
         return None  # TOML has no null
-    built = instantiate(value, where)
-    return tuple(built) if key == "inputs" and isinstance(built, list) else built
+    return instantiate(value, where)
 
 
 def _checked(options: Mapping[str, Any], source: ConfigSource) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from pytest_modelhealth.spec.config.arguments import (
     check_arguments,
     missing_arguments,
     parameters_of,
+    unknown_argument,
 )
 from pytest_modelhealth.spec.config.tree import clear, key_path, map_leaves
 
@@ -111,6 +112,10 @@ def _call(node: Mapping[str, Any], where: str, leading: tuple[Any, ...]) -> Any:
     try:
         return target(*args, **keywords)
     except Exception as error:
+        # A target that takes **kwargs passes a wrong one on, to fail further in.
+        for key in keywords.keys() - parameters.keys() if isinstance(error, TypeError) else ():
+            if f"unexpected keyword argument {key!r}" in str(error):
+                raise unknown_argument(target, key, where) from error
         error.__dict__.setdefault("__notes__", []).append(f"While building {where.rstrip(': ')}")
         raise
 
@@ -153,7 +158,7 @@ def _class_path_arguments(
 
 
 def _argument(value: Any, parameter: Parameter | None, where: str) -> Any:
-    if isinstance(value, str):
+    if isinstance(value, str | float):
         return as_declared(value, parameter, where)
     return instantiate(value, where)
 

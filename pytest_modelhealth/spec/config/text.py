@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from pathlib import Path
 
 from pytest_modelhealth.errors import ModelHealthError
@@ -19,6 +20,14 @@ _MARKS = (
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_CAUSES = (
+    (r"[=:]\s*[-+]?\d+,\d", "A number takes a decimal point, not a comma."),
+    (r"^\s*(//|/\*)", "This format has no such comments."),
+    (r"^```", "Remove the Markdown fence."),
+    (r",\s*[]}]", "Look for a comma after the last item."),
+    (r"[\u2018\u2019\u201c\u201d]", "Use straight quotes in place of the curly ones."),
+    (r"\u00a0", "The line holds a no-break space: use a plain one."),
 )
 
 
@@ -42,6 +51,13 @@ def read_text(path: Path, name: str) -> str:
 
 def error_at(name: str, line: int, problem: str) -> ModelHealthError:
     return ModelHealthError(f"{name}, line {line}: {problem}")
+
+
+def syntax_error(text: str, name: str, line: int, problem: str) -> ModelHealthError:
+    """An error that quotes the line, and gives the likely cause if it is a common one."""
+    written = text.split("\n")[line - 1][:200]
+    cause = next((f" {cause}" for sign, cause in _CAUSES if re.search(sign, written)), "")
+    return error_at(name, line, f"{problem}.{cause}\n    {written.strip():.76}".rstrip())
 
 
 def _decoded(raw: bytes, name: str) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.spec.config.source import shown
 
 # Each folder's modules between runs. Importing them again would repeat their registrations.
 _shelved: dict[Path, dict[str, ModuleType]] = {}
@@ -41,7 +42,7 @@ def _existing_folder(user_dir: str | os.PathLike[str], root: Path) -> Path:
     folder = root / os.path.expanduser(user_dir)
     if not os.path.isdir(folder):
         raise ModelHealthError(
-            f"user_dir {os.fspath(user_dir)!r} is not a folder. Relative paths start at {root}."
+            f"user_dir {shown(folder, root)!r} is not a folder. Relative paths start at {root}."
         )
     return folder.resolve()
 

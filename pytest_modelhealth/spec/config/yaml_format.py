@@ -8,7 +8,13 @@ from typing import Any
 import yaml
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.text import MAX_DEPTH, MAX_VALUES, TOO_DEEP, error_at
+from pytest_modelhealth.spec.config.text import (
+    MAX_DEPTH,
+    MAX_VALUES,
+    TOO_DEEP,
+    error_at,
+    syntax_error,
+)
 from pytest_modelhealth.spec.config.tree import Unclear
 
 _TAG = "tag:yaml.org,2002:"
@@ -26,6 +32,8 @@ _TRAPS = (
         "has a decimal comma or a separator. Write a number with a point and no comma",
     ),
 )
+# In indentation or after a key's colon, YAML would take it for part of a name.
+_NO_BREAK_SPACE = re.compile(r"^ *(?:[\w.-]+: *)?\u00a0", re.MULTILINE)
 _TAGGED = {"str": str, "int": int, "float": float}
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -40,6 +48,8 @@ class _Composer(_Base):  # type: ignore[misc]
 
 
 def parse_yaml(text: str, name: str) -> Any:
+    if hidden := _NO_BREAK_SPACE.search(text):
+        raise syntax_error(text, name, text.count("\n", 0, hidden.end()) + 1, "invalid YAML")
     try:
         _check_expansion(text, name)
         node = yaml.compose(text, _Composer)
@@ -114,8 +124,6 @@ def _mapping(node: yaml.MappingNode, name: str) -> dict[Any, Any]:
 def _key(node: yaml.Node, name: str) -> Any:
     if not isinstance(node, yaml.ScalarNode):
         raise _error(node, name, "a key must be a name or a number.")
-    if node.value.startswith("\u00a0"):
-        raise _error(node, name, "the line is indented with no-break spaces. Use plain ones.")
     key = _value(node, name)
     return node.value if isinstance(key, Unclear) else key
 
@@ -144,9 +152,11 @@ def _error(place: Any, name: str, problem: str) -> ModelHealthError:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> ModelHealthError:
     lines = text.rstrip("\n").split("\n")
     line = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
+    if "nesting depth" in (error.problem or ""):  # some builds of libyaml have a limit too
+        return error_at(name, line, TOO_DEEP)
     if re.match(r" *\t", lines[line - 1]):
         return error_at(name, line, "YAML allows no tabs in indentation. Indent with spaces.")
     problem = " ".join(filter(None, (error.context, error.problem)))
     if error.context_mark and error.context_mark.line + 1 != line:
         problem += f" (it begins on line {error.context_mark.line + 1})"
-    return error_at(name, line, f"invalid YAML: {problem}.\n    {lines[line - 1].strip():.76}")
+    return syntax_error(text, name, line, f"invalid YAML: {problem}")

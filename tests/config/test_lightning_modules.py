@@ -1,0 +1,128 @@
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+from lightning.pytorch.cli import OptimizerCallable
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from pytest_modelhealth import ModelHealthError, examine
+from tests.support.configs import build, options_of, write
+
+X, Y = torch.randn(2, 8, 3, generator=torch.Generator().manual_seed(0))
+LOADER = DataLoader(TensorDataset(X, Y), batch_size=8)
+
+
+class Regressor(lightning.LightningModule):
+    def __init__(
+        self,
+        interval: str = "step",
+        activation: type[nn.Module] = nn.Tanh,
+        optimizer: OptimizerCallable = lambda weights: torch.optim.SGD(weights, lr=0.1),
+    ):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(3, 8), activation(), nn.Linear(8, 3))
+        self.interval, self.make_optimizer, self.losses = interval, optimizer, []
+
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, batch_idx):
+        x, y = batch
+        loss = 3 * F.l1_loss(self(x), y)
+        self.log("loss", loss, prog_bar=True)
+        self.log_dict({"rate": self.optimizers().param_groups[0]["lr"]})
+        self.losses.append(loss.item())
+        return {"loss": loss}
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches > 0
+        optimizer = self.make_optimizer(self.parameters())
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+        return [optimizer], [{"scheduler": scheduler, "interval": self.interval}]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+def test_the_losses_are_those_of_the_real_trainer(interval):
+    model = Regressor(interval)
+    health = examine(model, inputs=(X, Y), steps=4)
+    model.losses.clear()
+    trainer = lightning.Trainer(max_steps=4, accelerator="cpu", barebones=True)
+    trainer.fit(model, DataLoader([(X, Y)] * 8, batch_size=None))
+    assert health.loss.to_numpy().ravel().tolist() == pytest.approx(model.losses)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "data", [{"inputs": (X, Y)}, {"inputs": X, "targets": Y}, {"inputs": LOADER}]
+)
+def test_each_form_of_batch_works_and_logging_is_silent(data):
+    model = Regressor()
+    health = examine(model, **data)
+    assert health.findings == ()
+    assert health.prediction.shape == (8, 3)
+    assert model._trainer is None
+    assert "log" not in vars(model)
+
+
+def test_the_user_s_options_win():
+    model = Regressor()
+    frozen = {"_target_": "torch.optim.SGD", "lr": 0.0}
+    health = examine(model, inputs=X, targets=Y, loss=F.mse_loss, optimizer=frozen)
+    assert health.loss.max() == health.loss.min() == pytest.approx(F.mse_loss(model(X), Y).item())
+
+
+class TwoOptimizers(Regressor):
+    def configure_optimizers(self):
+        return [torch.optim.SGD(self.net[index].parameters()) for index in (0, 2)]
+
+
+class Manual(Regressor):
+    automatic_optimization = False
+
+
+class NeedsData(Regressor):
+    def configure_optimizers(self):
+        return self.trainer.datamodule
+
+
+@pytest.mark.parametrize("module", [TwoOptimizers, Manual, NeedsData])
+def test_what_needs_a_trainer_points_to_train(module):
+    with pytest.raises(ModelHealthError, match="Pass train="):
+        examine(module, inputs=(X, Y))
+
+
+def test_a_batch_that_cannot_be_inferred_is_asked_for():
+    with pytest.raises(ModelHealthError, match=r"inputs=\(x, y\)"):
+        examine(Regressor)
+
+
+CLI = f"""
+seed_everything: true
+trainer: {{max_epochs: 100, devices: "0,1"}}
+model:
+  class_path: {__name__}.Regressor
+  init_args:
+    activation: torch.nn.GELU
+    optimizer: {{class_path: torch.optim.RMSprop, init_args: {{lr: 1e-2}}}}
+optimizer:
+  class_path: AdamW
+  init_args: {{lr: 3e-4}}
+lr_scheduler:
+  class_path: torch.optim.lr_scheduler.LinearLR
+  init_args: {{start_factor: 0.5}}
+"""
+
+
+def test_a_lightning_cli_config():
+    config = write("cli.yaml", CLI)
+    model = build(config)
+    assert isinstance(model.net[1], nn.GELU)
+    assert isinstance(model.make_optimizer(model.parameters()), torch.optim.RMSprop)
+    options = options_of(config, {"optimizer.init_args.lr": 0.5})
+    optimizer = options["optimizer"](model)
+    options["scheduler"](optimizer).step()
+    assert (type(optimizer), optimizer.param_groups[0]["lr"]) == (torch.optim.AdamW, 0.25)
+    with pytest.raises(ModelHealthError, match=r"cli.yaml: model.init_args.intervall is not an"):
+        build(config, ["+model.init_args.intervall=step"])
