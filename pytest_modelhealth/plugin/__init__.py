@@ -5,6 +5,7 @@ Every pytest run loads this module, so all that a model needs is imported on fir
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,6 @@ from pytest_modelhealth import hookspecs
 from pytest_modelhealth.backends import kernel
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.plugin import collection, flags
-from pytest_modelhealth.plugin.hits import pytest_assertrepr_compare as pytest_assertrepr_compare
 from pytest_modelhealth.plugin.summary import Summary
 
 if TYPE_CHECKING:
@@ -118,6 +118,14 @@ def pytest_runtest_makereport(
         if call.when == "teardown":
             del item.stash[_EXAMINATION]  # items live to the end of the session; models must not
     return report
+
+
+def pytest_assertrepr_compare(op: str, left: object, right: object) -> list[str] | None:
+    if "pytest_modelhealth.dump.hits" not in sys.modules:  # then there are no hits to show
+        return None
+    from pytest_modelhealth.plugin.hits import hits_table
+
+    return hits_table(op, left, right)
 
 
 @pytest.fixture

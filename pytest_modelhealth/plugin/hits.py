@@ -5,7 +5,7 @@ from __future__ import annotations
 from pytest_modelhealth.dump.hits import WatchpointHit, table
 
 
-def pytest_assertrepr_compare(op: str, left: object, right: object) -> list[str] | None:
+def hits_table(op: str, left: object, right: object) -> list[str] | None:
     if op != "==" or not isinstance(left, list) or not isinstance(right, list) or (left and right):
         return None
     hits = left or right
