@@ -147,6 +147,18 @@ def test_batched_gradients_are_passed_over(route):
     assert indices == [NOTHING]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_it_stays_out_of_a_torchscript_trace(route):
+    meter, indices = meter_for(route), []
+
+    def function(x):
+        indices.append(meter.add(x))
+        return x * 2
+
+    torch.jit.trace(function, X, check_trace=False)
+    assert indices == [NOTHING]
+
+
 def test_autograd_saves_nothing_for_it(route):
     meter, saved = meter_for(route), []
     tensor = torch.ones(50_000, 2, requires_grad=True).sin()[:, 0]

@@ -8,6 +8,7 @@ from threading import RLock
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import _is_tracing
 
 from pytest_modelhealth.backends import kernel
 from pytest_modelhealth.backends.torch.reductions import Reducer, device_reducer, host_reducer
@@ -49,7 +50,7 @@ def _address(tensor: Tensor) -> int:
             type(tensor) in _PLAIN
             and tensor.is_cpu
             and (tensor.is_contiguous() or _has_no_gaps(tensor))
-            and not (tensor.is_nested or tensor.is_neg())
+            and not (tensor.is_nested or tensor.is_neg() or _is_tracing())
         ):
             address, offset = tensor.data_ptr(), tensor.storage_offset()
             # A view of freed storage has its offset for an address.

@@ -28,7 +28,8 @@ def local(tensor: Tensor) -> Tensor:
 
 def has_values(tensor: Tensor) -> bool:
     return not (
-        isinstance(tensor, FakeTensor)
+        torch._C._is_tracing()  # under torch.jit.trace, even sizes are traced tensors
+        or isinstance(tensor, FakeTensor)
         or torch.nn.parameter.is_lazy(tensor)
         or _functorch.is_functorch_wrapped_tensor(tensor)
         or _functorch.is_legacy_batchedtensor(tensor)
