@@ -7,6 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_modelhealth import strategies as strategies
+    from pytest_modelhealth import synthetic as synthetic
+    from pytest_modelhealth.backends.torch.keeping import set_dump as set_dump
+    from pytest_modelhealth.exam.examine import examine as examine
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer as DumpAnalyzer
     from pytest_modelhealth.dump.finding import Allow as Allow
     from pytest_modelhealth.dump.finding import Finding as Finding
@@ -32,6 +36,8 @@ if TYPE_CHECKING:
     from pytest_modelhealth.plugin.marker import model_health as model_health
 
 _HOMES = {
+    "examine": "exam.examine",
+    "set_dump": "backends.torch.keeping",
     "DumpAnalyzer": "dump.analyzer",
     "OperatorOverflowWatchpoint": "dump.rules",
     "TensorAllZeroWatchpoint": "dump.rules",
@@ -51,10 +57,14 @@ _HOMES = {
     "model_health": "plugin.marker",
 }
 
-__all__ = sorted(_HOMES)
+_MODULES = ("strategies", "synthetic")
+
+__all__ = sorted([*_HOMES, *_MODULES])
 
 
 def __getattr__(name: str) -> Any:
+    if name in _MODULES:
+        return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import cycle, islice
+
 from numpy.random import Generator
+
+_MOST_DISTINCT = 10_000
 
 _PHRASES = {
     "who": (
@@ -82,9 +86,12 @@ _FORMS = (
 
 
 def sentences(rng: Generator, count: int) -> list[str]:
-    """Each form is used once before any is used again, so a small batch has unequal lengths."""
-    forms = rng.permutation(len(_FORMS))
-    return [_sentence(rng, _FORMS[forms[index % len(forms)]]) for index in range(count)]
+    """Distinct sentences. The forms take turns, so even a small batch has unequal lengths."""
+    forms = cycle(rng.permutation(len(_FORMS)))
+    found: dict[str, None] = {}
+    while len(found) < min(count, _MOST_DISTINCT):
+        found[_sentence(rng, _FORMS[next(forms)])] = None
+    return list(islice(cycle(found), count))
 
 
 def _sentence(rng: Generator, form: str) -> str:

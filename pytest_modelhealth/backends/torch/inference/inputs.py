@@ -29,6 +29,8 @@ from pytest_modelhealth.spec import synthetic
 from pytest_modelhealth.spec.options import Options
 from pytest_modelhealth.spec.recipes import Fields
 
+_MOST_RESIZED = 3
+
 
 def infer_inputs(model: nn.Module, placer: Placer, options: Options) -> Guess:
     padded = options.padding_mask is not None
@@ -85,20 +87,22 @@ class _Search:
                 self._model,
                 f"no Linear, Conv, Embedding, RNN or attention layer explains forward({required})",
             )
-        # The usual size of every layout comes before the unusual sizes of any.
-        for sizes in (lambda layout: layout.sizes[:1], self._other_sizes):
-            for layout in layouts:
-                for size in sizes(layout):
-                    guess = Guess(layout.inputs(size, self._sequence_first))
-                    self._tried.append((guess, result := self._attempt(guess)))
-                    if _fits(result):
-                        return self._oriented(layout, size, guess, result)
+        for layout, size in self._candidates(layouts):
+            guess = Guess(layout.inputs(size, self._sequence_first))
+            self._tried.append((guess, result := self._attempt(guess)))
+            if _fits(result):
+                return self._oriented(layout, size, guess, result)
         return self._last_resort()
+
+    def _candidates(self, layouts: list[Layout]) -> Iterator[tuple[Layout, int]]:
+        """The usual size of every layout, then the other sizes of the likeliest."""
+        yield from ((layout, layout.sizes[0]) for layout in layouts)
+        resizable = [layout for layout in layouts if layout.sizes[1:]]
+        for layout in resizable[:_MOST_RESIZED]:
+            yield from ((layout, size) for size in self._other_sizes(layout))
 
     def _other_sizes(self, layout: Layout) -> Iterator[int]:
         """The common sizes, then a bisection on the features that reach a Linear layer."""
-        if not layout.sizes[1:]:
-            return
         yield from layout.sizes[1:]
         low, high = 1, layout.largest
         while low <= high:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, filterfalse
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -14,11 +16,12 @@ from pytest_modelhealth.spec.recipes import Recipe
 
 BATCH, LENGTH = 8, 16
 _LAZY_FEATURES, _LAZY_CHANNELS = 16, 3
-_MOST_LAYOUTS = 6
-_LENGTHS = (LENGTH, 12, 4, 32, 64, 128)
-_SIDES = {1: (64, 128, 1024), 2: (32, 28, 64, 16, 8, 224), 3: (16, 32, 8)}
+_MOST_LAYOUTS, _MOST_TABLES = 24, 12
+_SIDES = {1: (64, 128, 1024), 2: (32, 28, 64, 16, 8, 48, 96, 128, 224), 3: (16, 32, 8)}
 _LARGEST = {1: 65536, 2: 512, 3: 64}
-_SEQUENCE_ARGUMENT = re.compile(r"query|key|value|^[qkv]$|src|source|tgt|trg|dec|memory|context")
+_SEQUENCE_ARGUMENT = re.compile(
+    r"query|key|value|^[qkv]$|src|source|target|tgt|trg|dec|memory|context"
+)
 _ROW_WISE = (
     nn.Linear,
     nn.ReLU,
@@ -52,50 +55,65 @@ def evident_layout(model: nn.Module) -> Layout | None:
 
 
 def layouts_for(model: nn.Module, forward: Forward, padded: bool) -> list[Layout]:
-    """The layouts of the model's first layers. The one defined first need not be called first."""
-    found: dict[str, Layout] = {}
+    """The layouts of the model's layers, as the one defined first need not be called first."""
     others = forward.required[1:]
     if padded and not any(map(MASK.search, others)):
         others += list(filter(MASK.search, forward.names[1:]))[:1]
-    layers = list(model.modules())
-    layers.sort(key=lambda layer: not isinstance(layer, nn.Embedding | nn.EmbeddingBag))
-    kinds: list[type] = []
+    # Ids too small for a table would pass unnoticed, so the largest table is tried first.
+    layers = sorted(model.modules(), key=lambda layer: -getattr(layer, "num_embeddings", 0))
+    found: dict[str, Layout] = {}
     for layer in layers:
         for layout in _layouts_of(layer, model):
-            fitted = _with_other_arguments(layout, others, model) if others else layout
-            # Each kind of layer gets a turn before any kind gets a third.
-            if fitted is not None and kinds.count(type(layer)) < _MOST_LAYOUTS // 2 + 1:
-                key = repr(fitted.inputs(LENGTH, False))
-                kinds += [] if key in found else [type(layer)]
-                found.setdefault(key, fitted)
-    return list(found.values())[:_MOST_LAYOUTS]
+            if fitted := _with_other_arguments(layout, others, model) if others else layout:
+                found.setdefault(repr(fitted.inputs(LENGTH, False)), fitted)
+        if len(found) >= _MOST_LAYOUTS:
+            break
+    return list(found.values())
 
 
 def _layouts_of(layer: nn.Module, model: nn.Module) -> Iterator[Layout]:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-        vocab = layer.num_embeddings
-        yield Layout(lambda n, turn: synthetic.tokens(*_axes(n, turn), vocab=vocab), _LENGTHS)
-        yield Layout(lambda n, turn: synthetic.labels(BATCH, classes=vocab), (0,))
+        yield _token_layout(layer.num_embeddings, model)
     elif isinstance(layer, nn.modules.conv._ConvNd):
         yield _image_layout(layer, model)
         if len(layer.kernel_size) == 1:
-            yield _sequence_layout(layer.in_channels or _LAZY_CHANNELS)
+            yield _sequence_layout(layer.in_channels or _LAZY_CHANNELS, model)
     elif isinstance(layer, nn.Linear | nn.RNNCellBase):
         features = layer.in_features if isinstance(layer, nn.Linear) else layer.input_size
         yield Layout(lambda n, turn: synthetic.normal(BATCH, features or _LAZY_FEATURES), (0,))
-        yield _sequence_layout(features or _LAZY_FEATURES)
+        yield _sequence_layout(features or _LAZY_FEATURES, model)
     elif isinstance(layer, nn.RNNBase):
-        yield _sequence_layout(layer.input_size)
+        yield _sequence_layout(layer.input_size, model)
     elif isinstance(layer, nn.MultiheadAttention):
-        yield _sequence_layout(layer.embed_dim)
+        yield _sequence_layout(layer.embed_dim, model)
 
 
 def _axes(length: int, sequence_first: bool) -> tuple[int, int]:
     return (length, BATCH) if sequence_first else (BATCH, length)
 
 
-def _sequence_layout(features: int) -> Layout:
-    return Layout(lambda n, turn: synthetic.normal(*_axes(n, turn), features), _LENGTHS)
+def _table_sizes(model: nn.Module) -> list[int]:
+    """The model's small dimensions, among which is the length of any table of positions."""
+    tensors = filterfalse(nn.parameter.is_lazy, chain(model.parameters(), model.buffers()))
+    sizes = dict.fromkeys(size for tensor in tensors for size in tensor.shape if 1 < size <= 512)
+    return list(sizes)[:_MOST_TABLES]
+
+
+def _lengths(model: nn.Module) -> tuple[int, ...]:
+    return tuple(dict.fromkeys((LENGTH, 12, *_table_sizes(model), 4)))
+
+
+def _token_layout(vocab: int, model: nn.Module) -> Layout:
+    def inputs(length: int, sequence_first: bool) -> Recipe:
+        if not length:  # one id a row
+            return synthetic.labels(BATCH, classes=vocab)
+        return synthetic.tokens(*_axes(length, sequence_first), vocab=vocab)
+
+    return Layout(inputs, (*_lengths(model), 0))
+
+
+def _sequence_layout(features: int, model: nn.Module) -> Layout:
+    return Layout(lambda n, turn: synthetic.normal(*_axes(n, turn), features), _lengths(model))
 
 
 def _image_layout(layer: nn.modules.conv._ConvNd, model: nn.Module) -> Layout:
@@ -105,11 +123,20 @@ def _image_layout(layer: nn.modules.conv._ConvNd, model: nn.Module) -> Layout:
         sides = (4, 1, *sides)
     elif axes == 2 and sum(map(_strides, model.modules())) > 3:
         sides = (64, *sides)  # or the last maps would be single pixels
+    if layer.stride[0] > 1:  # it may cut patches, each with a place in a table of positions
+        tables = _table_sizes(model)
+        patches = (*(round(size ** (1 / axes)) for size in tables), *tables)
+        sides += tuple(count * layer.stride[0] for count in patches)
 
     def inputs(side: int, sequence_first: bool) -> Recipe:
         return synthetic.images(BATCH, channels, side if axes == 2 else (side,) * axes)
 
-    return Layout(inputs, tuple(dict.fromkeys(sides)), _LARGEST[axes])
+    # A single patch would fit any table of positions, by broadcasting.
+    least = 1 if layer.transposed else min(2 * layer.stride[0], max(sides))
+    most = max(_LARGEST[axes], least)
+    return Layout(
+        inputs, tuple(side for side in dict.fromkeys(sides) if least <= side <= most), most
+    )
 
 
 def _strides(layer: nn.Module) -> bool:
@@ -120,19 +147,17 @@ def _strides(layer: nn.Module) -> bool:
 def _with_other_arguments(layout: Layout, others: list[str], model: nn.Module) -> Layout | None:
     """The layout with a value for each further required argument, if its name tells which."""
     sample = layout.inputs(LENGTH, False)
-    has_mask, has_labels = (any(map(kind.search, others)) for kind in (MASK, LABELS))
-    attends = any(isinstance(one, nn.MultiheadAttention) for one in model.modules())
-    is_sequence = sample.name == "tokens" or (sample.name == "normal" and len(sample.sizes) == 3)
+    padding, labelled = (any(map(kind.search, others)) for kind in (MASK, LABELS))
+    translates = any(isinstance(one, nn.TransformerDecoderLayer) for one in model.modules())
+    lengths = tuple(filter(None, layout.sizes))
     if (
         sample.name == "tokens"
-        and len(others) == has_mask + has_labels
-        and (has_mask or not attends)
+        and len(others) == padding + labelled
+        and (padding or not translates)
     ):
         vocab = dict(sample.settings)["vocab"]
-        mode: Any = "next" if has_labels else None
-        return layout._replace(
-            inputs=lambda n, turn: synthetic.tokens(BATCH, n, vocab, padding=has_mask, labels=mode)
-        )
-    if is_sequence and all(_SEQUENCE_ARGUMENT.search(name) or name == "target" for name in others):
-        return layout._replace(inputs=lambda n, turn: (layout.inputs(n, turn),) * (1 + len(others)))
+        tokens = partial(synthetic.tokens, BATCH, vocab=vocab, padding=padding, labels=labelled)
+        return Layout(lambda n, turn: tokens(n), lengths)
+    if sample.name != "images" and lengths and all(map(_SEQUENCE_ARGUMENT.search, others)):
+        return Layout(lambda n, turn: (layout.inputs(n, turn),) * (1 + len(others)), lengths)
     return None

@@ -57,6 +57,8 @@ class _Observer(TorchFunctionMode):
             attempt.features = tensor.shape[-1], args[1].shape[-1]
         elif func in (Tensor.view, Tensor.reshape) and len(args) == 3 and args[1] == -1:
             attempt.features = tensor.numel() // self._rows, args[2]
+        elif func is F.embedding and bool((tensor >= len(args[1])).any()):
+            raise IndexError("index out of range")  # on a GPU it would end the process
         elif func in _SOFTMAXES:
             attempt.unbatched |= self._compared_rows and tensor.shape == (self._rows, self._rows)
         elif func in (*_ATTENTION, F.conv1d) and tensor.ndim == 2:
@@ -108,20 +110,18 @@ class Trial:
 
 
 def _copied(model: nn.Module) -> nn.Module:
-    """A deep copy that shares what cannot be copied, such as a lock or a computed weight."""
-    shared: dict[int, Any] = {}
-    for module in model.modules():
-        for name, value in vars(module).items():
-            if not name.startswith(("_modules", "_parameters", "_buffers")) and _resists(value):
-                shared[id(value)] = value
-    return copy.deepcopy(model, shared)
-
-
-def _resists(value: Any) -> bool:
-    if isinstance(value, Tensor | tuple | list | dict | set):
-        return any(not tensor.is_leaf for tensor in tensors_in(value))
+    """A deep copy, which shares only what cannot be copied, such as a lock or a computed weight."""
     try:
-        copy.copy(value)
+        return copy.deepcopy(model)
     except Exception:  # an object may refuse in any way
+        whole = {id(one): one for one in (*model.modules(), *model.parameters(), *model.buffers())}
+        values = [value for module in model.modules() for value in vars(module).values()]
+        return copy.deepcopy(model, {id(one): one for one in values if _resists(one, whole)})
+
+
+def _resists(value: Any, skipped: dict[int, Any]) -> bool:
+    try:
+        copy.deepcopy(value, dict(skipped))
+    except Exception:
         return True
     return False
