@@ -40,7 +40,7 @@ def load_option_file(source: ConfigSource) -> dict[str, Any]:
         options = _checked({key: _built(key, one, source) for key, one in given.items()}, source)
         if model is None and "train" not in options:
             raise ModelHealthError(f"{source.name} names no model. Add a model or a train key.")
-        brought = {} if model is None else load(_model_source(model, onward, source))
+        brought = {"model": None} if model is None else load(_model_source(model, onward, source))
     result = merged(brought, options, {"user_dir": brought.get("user_dir", source.user_dir)})
     return result if source.component is None else {**result, "component": source.component}
 
