@@ -10,7 +10,6 @@ if TYPE_CHECKING:
     from pytest_modelhealth import strategies as strategies
     from pytest_modelhealth import synthetic as synthetic
     from pytest_modelhealth.backends.torch.keeping import set_dump as set_dump
-    from pytest_modelhealth.exam.examine import examine as examine
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer as DumpAnalyzer
     from pytest_modelhealth.dump.finding import Allow as Allow
     from pytest_modelhealth.dump.finding import Finding as Finding
@@ -31,6 +30,7 @@ if TYPE_CHECKING:
     from pytest_modelhealth.dump.rules import TensorUnchangedWatchpoint as TensorUnchangedWatchpoint
     from pytest_modelhealth.dump.watchpoints import Watchpoint as Watchpoint
     from pytest_modelhealth.errors import ModelHealthError as ModelHealthError
+    from pytest_modelhealth.exam.examine import examine as examine
     from pytest_modelhealth.health.health import Health as Health
     from pytest_modelhealth.health.series import Series as Series
     from pytest_modelhealth.plugin.marker import model_health as model_health

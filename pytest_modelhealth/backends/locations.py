@@ -1,0 +1,72 @@
+"""The user's own source line behind what is running now."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from functools import lru_cache
+from pathlib import Path
+from types import CodeType, FrameType
+
+from pytest_modelhealth.dump.records import Header
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_FRAMEWORKS = ("torch", "thinc")
+_boundaries: set[str] = set()
+
+
+def starts_user_code(filename: str) -> None:
+    """Mark a file of ours that calls the model: frames beyond it belong to the test, not to it."""
+    _boundaries.add(filename)
+
+
+@lru_cache(maxsize=4096)
+def _is_users(filename: str) -> bool:
+    folders = [
+        path for name in _FRAMEWORKS for path in getattr(sys.modules.get(name), "__path__", ())
+    ]
+    if filename.startswith((_PACKAGE, "<frozen", *(folder + os.sep for folder in folders))):
+        return False
+    return not filename.startswith(_STANDARD_LIBRARY) or "-packages" in filename
+
+
+class Locator:
+    """Gives "file.py:line", and keeps the line's text in the header for reports made elsewhere."""
+
+    def __init__(self, root: Path, header: Header) -> None:
+        self._root = os.path.join(root, "")
+        self._header = header
+        self._known: dict[tuple[str, int], str] = {}
+
+    def here(self, outside: object = None) -> str | None:
+        """The innermost line of the user's, passing over methods of the object `outside`."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            filename = frame.f_code.co_filename
+            if filename in _boundaries:
+                return None
+            if _is_users(filename) and not _is_call_wrapper(frame, outside):
+                return self._describe(filename, frame.f_lineno)
+            frame = frame.f_back
+        return None
+
+    def of_function(self, function: object) -> str | None:
+        code = getattr(function, "__code__", None)
+        if not isinstance(code, CodeType) or not _is_users(code.co_filename):
+            return None
+        return self._describe(code.co_filename, code.co_firstlineno)
+
+    def _describe(self, filename: str, line: int) -> str:
+        location = self._known.get((filename, line))
+        if location is None:
+            shown = filename.removeprefix(self._root).replace(os.sep, "/")
+            location = self._known[filename, line] = f"{shown}:{line}"
+            if text := linecache.getline(filename, line).strip():
+                self._header.sources[location] = text[:400]
+        return location
+
+
+def _is_call_wrapper(frame: FrameType, module: object) -> bool:
+    return frame.f_code.co_name == "__call__" and frame.f_locals.get("self") is module

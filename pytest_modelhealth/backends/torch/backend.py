@@ -1,0 +1,96 @@
+"""The torch backend's entry: prepare a model, run it, and hand it back as it was."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_modelhealth.backends.job import Job
+from pytest_modelhealth.backends.torch.runner import ModelGrew, Objective, Runner
+from pytest_modelhealth.backends.torch.state import ModelState
+
+
+def run(job: Job) -> Callable[[], Any]:
+    __tracebackhide__ = True
+    model, state = job.model, None
+    if job.borrowed and _is_lazy(model):
+        model = copy.deepcopy(model)  # a materialised module cannot be made lazy again
+    elif job.borrowed:
+        state = ModelState(model)
+        state.copy_trainable()
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            runner = _train(model, job, state)
+            return _evaluate(runner, model, job, now=state is not None)
+    finally:
+        if state:
+            state.restore()
+
+
+def _train(model: nn.Module, job: Job, state: ModelState | None) -> Runner:
+    __tracebackhide__ = True
+    header = job.record.header
+    header.run.version, header.run.scheduled = str(torch.__version__), bool(job.options.scheduler)
+    if any(tensor.device != torch.device(header.run.device) for tensor in _tensors(model)):
+        model.to(header.run.device)
+    model.train()
+    if job.options.dropout is not None:
+        _set_dropout(model, job.options.dropout)
+    objective = Objective(model, job)
+    header.run.same_batch = objective.feed.same_batch
+
+    def attempt(may_grow: bool) -> Runner:
+        __tracebackhide__ = True
+        runner = Runner(objective, job, may_grow=may_grow)
+        if state:
+            state.copy_trainable()  # the optimizer's factory may have unfrozen some
+        runner.train()
+        return runner
+
+    if _is_lazy(model) or next(model.parameters(), None) is None:
+        with torch.no_grad():
+            objective.loss(objective.feed.batch(0))
+    else:
+        with suppress(ModelGrew):
+            return attempt(may_grow=True)
+        for part in (header.nodes, header.parameters, header.tensors, header.probes):
+            part.clear()
+    header.run.inferred["set-up"] = "one forward pass before the optimizer, to make parameters"
+    return attempt(may_grow=False)
+
+
+def _evaluate(runner: Runner, model: nn.Module, job: Job, *, now: bool) -> Callable[[], Any]:
+    """With no probe and no listener to want it, the prediction waits until someone asks."""
+    __tracebackhide__ = True
+    prober, hook = runner.prober, job.hook
+    hooks = hook.pytest_modelhealth_evaluation_start, hook.pytest_modelhealth_evaluation_end
+    if not prober.is_active:
+        job.record.pending_flow = prober.trace_flow
+        if not now and not any(one.get_hookimpls() for one in hooks):
+            return prober.predict
+    hook.pytest_modelhealth_evaluation_start(model=model)
+    prediction = prober.after_training()
+    hook.pytest_modelhealth_evaluation_end(model=model, prediction=prediction)
+    return lambda: prediction
+
+
+def _tensors(model: nn.Module) -> chain[torch.Tensor]:
+    return chain(model.parameters(), model.buffers())
+
+
+def _is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, _tensors(model)))
+
+
+def _set_dropout(model: nn.Module, rate: float) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = rate
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            module.dropout = rate

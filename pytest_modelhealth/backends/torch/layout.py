@@ -1,0 +1,150 @@
+"""The modules and parameters of a model under their dump names, free of wrapper prefixes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from pytest_modelhealth.backends.locations import Locator
+from pytest_modelhealth.backends.torch.meter import local
+from pytest_modelhealth.dump.names import class_id, join
+from pytest_modelhealth.dump.records import Header, Node, Parameter
+
+# Where torch.compile, FSDP, activation checkpointing and Lightning Fabric keep the real module.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+@dataclass(eq=False, slots=True)
+class Layer:
+    module: nn.Module
+    node: Node
+    is_stock: bool  # one of torch's own leaves: the calls inside it are not the user's
+    tensor_ids: dict[tuple[str, int], int] = field(default_factory=dict)  # by role and slot
+    keep: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Weight:
+    tensor: nn.Parameter
+    info: Parameter
+    owner: Layer
+    tensor_ids: dict[tuple[str, int], int] = field(default_factory=dict)
+    keep: bool = False
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    children = module._modules
+    if not children:
+        return module
+    for name in ("module",) if isinstance(module, _PARALLEL) else _WRAPPED:
+        if name in children and (inner := children[name]) is not None:
+            return unwrapped(inner)
+    return module
+
+
+def dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype)[len("torch.") :]
+
+
+class Layout:
+    """One model's place in a header. Its root path is "", unless the dump holds several models."""
+
+    def __init__(self, model: nn.Module, header: Header, locator: Locator, root: str = "") -> None:
+        self.model = unwrapped(model)
+        self.header = header
+        self.locator = locator
+        self.root = root
+        self.layers: dict[int, Layer] = {}  # by id of the module
+        self.weights: dict[str, Weight] = {}  # by name
+        self._classes: dict[type, tuple[list[str], str | None]] = {}
+        header.run.models[root] = type(self.model).__name__
+        self.refresh()
+
+    def trainable(self) -> list[Weight]:
+        return [weight for weight in self.weights.values() if weight.tensor.requires_grad]
+
+    @property
+    def is_sharded(self) -> bool:
+        return any(weight.info.sharded for weight in self.weights.values())
+
+    def refresh(self) -> None:
+        """Look again, since modules and parameters can appear or be replaced."""
+        by_name = {layer.node.name: layer for layer in self.layers.values()}
+        self.layers.clear()
+        found: dict[int, Weight] = {}
+        for path, module in _modules(self.model, self.root, set()):
+            layer = self.layers.get(id(module))
+            if layer is None:
+                layer = self.layers[id(module)] = by_name.get(path) or self._new_layer(path, module)
+                layer.module = module
+            elif path not in layer.node.aliases:
+                layer.node.aliases.append(path)
+            for name, tensor in _own_parameters(module):
+                self._note_parameter(join(path, name), tensor, layer, found)
+        self.header.revision += 1
+
+    def _new_layer(self, path: str, module: nn.Module) -> Layer:
+        cls = type(module)
+        if cls not in self._classes:
+            forward = inspect.unwrap(inspect.getattr_static(cls, "forward"))
+            self._classes[cls] = list(map(class_id, cls.__mro__)), self.locator.of_function(forward)
+        classes, definition = self._classes[cls]
+        is_leaf = next(_children(module), None) is None
+        node = Node(path, classes, self.root, is_leaf=is_leaf, definition=definition)
+        self.header.nodes[path] = node
+        return Layer(module, node, is_stock=is_leaf and definition is None)
+
+    def _note_parameter(
+        self, name: str, tensor: nn.Parameter, layer: Layer, found: dict[int, Weight]
+    ) -> None:
+        weight = found.get(id(tensor))
+        if weight is None:
+            if name not in self.weights:
+                info = self.header.parameters[name] = Parameter(name, [], "", False)
+                self.weights[name] = Weight(tensor, info, layer)
+            weight = found[id(tensor)] = self.weights[name]
+            weight.tensor = tensor
+            if not nn.parameter.is_lazy(tensor):
+                weight.info.shape = list(tensor.shape)
+                weight.info.sharded = _is_sharded(tensor)
+            weight.info.dtype, weight.info.trainable = dtype_name(tensor), tensor.requires_grad
+        elif name not in weight.info.aliases:
+            weight.info.aliases.append(name)
+        if weight.info.name not in layer.node.parameters:
+            layer.node.parameters.append(weight.info.name)
+
+
+def _is_sharded(tensor: torch.Tensor) -> bool:
+    placements = getattr(tensor, "placements", ())
+    return local(tensor) is not tensor and not all(p.is_replicate() for p in placements)
+
+
+def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    # A parametrization computes a weight. It is a module, but not a layer.
+    for name, child in module._modules.items():
+        if child is not None and name != "parametrizations":
+            yield name, child
+
+
+def _modules(module: nn.Module, path: str, above: set[int]) -> Iterator[tuple[str, nn.Module]]:
+    module = unwrapped(module)
+    if id(module) in above:
+        return
+    yield path, module
+    if module._modules:
+        above = above | {id(module)}
+        for name, child in _children(module):
+            yield from _modules(child, join(path, name), above)
+
+
+def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    for name, tensor in module._parameters.items():
+        if tensor is not None:
+            yield name, tensor
+    if "parametrizations" in module._modules:
+        yield from module.get_submodule("parametrizations").named_parameters("parametrizations")

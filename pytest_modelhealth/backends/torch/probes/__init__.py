@@ -1,0 +1,1 @@
+"""Measurements beyond the statistics. Each writes plain numbers into `Header.probes`."""

@@ -1,0 +1,164 @@
+"""Follows each tensor from call to call: which modules made it, and where its graph was cut."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, TensorMap
+from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.dump.records import Node
+
+# Past this many, a container stands for its sources, or a residual stream would list every block.
+MOST_SOURCES = 32
+SQUASHES = ("softmax", "log_softmax", "sigmoid")
+_KEEP_VALUES = frozenset(
+    ["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "movedim", "t", "T", "mT", "contiguous", "clone", "to", "type", "type_as", "float", "double", "getitem", "dropout"]
+)
+_LEAVE_TORCH = frozenset(["item", "tolist", "numpy", "array", "float", "int", "bool", "index", "dlpack"])
+
+
+@dataclass(eq=False)
+class Cut:
+    """A place where values went on without their gradient."""
+
+    layer: str
+    location: str | None
+    operation: str
+    producer: str | None  # the module whose output was cut, if it was just that
+    roots: list[Any] = field(default_factory=list)  # graph nodes and leaves behind the cut
+    left_torch: bool = False  # as a list or an array, which cannot be followed further
+
+
+class Squash(NamedTuple):
+    """The softmax or sigmoid whose values a tensor holds."""
+
+    function: str
+    layer: str
+    location: str | None
+    earlier: Squash | None
+
+
+class Tag(NamedTuple):
+    sources: frozenset[str] = frozenset()  # the nearest modules upstream
+    calls: frozenset[str] = frozenset()  # the plain calls since those modules
+    cuts: frozenset[Cut] = frozenset()
+    producer: str | None = None  # the outermost module that returned this very tensor
+    squash: Squash | None = None
+
+
+UNTAGGED = Tag()
+
+
+class Flow:
+    def __init__(self, stack: Stack) -> None:
+        self.tags: TensorMap[Tag] = TensorMap()
+        self.cuts: list[Cut] = []
+        self._stack = stack
+        self._nodes = stack.layout.header.nodes
+        self._no_grad: Cut | None = None
+        self._entered: set[str] = set()
+        self._last_entered: Frame | None = None
+        stack.on_enter.append(self._enter)
+        stack.on_leave.append(self._leave)
+
+    def tag(self, tensor: torch.Tensor) -> Tag:
+        return self.tags.get(tensor) or UNTAGGED
+
+    def joined(self, tensors: list[torch.Tensor]) -> Tag:
+        sources, calls, cuts = UNTAGGED[:3]
+        for tensor in tensors:
+            if tag := self.tags.get(tensor):
+                sources, calls = sources | tag.sources, calls | tag.calls
+                cuts = cuts | tag.cuts if cuts else tag.cuts
+        return Tag(sources, calls, cuts)
+
+    def after(
+        self, op: Op, inputs: list[torch.Tensor], roots: list[Any], result: Any, node: Node | None
+    ) -> None:
+        """`roots` holds the graph nodes that the inputs had before the call."""
+        outputs = op.outputs(result)
+        if not outputs and op.name not in _LEAVE_TORCH:
+            return
+        if op.name.endswith("_like") or op.name.startswith("new_"):
+            inputs, roots = [], []
+        tag = self.joined(inputs)
+        cuts, calls = tag.cuts, tag.calls
+        if torch.is_grad_enabled():
+            self._no_grad = None
+        if node is not None:
+            link(node.inputs, tag.sources)
+            calls |= {node.name}
+        cut = None
+        if roots and not all(output.requires_grad for output in outputs or [torch.empty(0)]):
+            cut = self._cut(op, inputs, roots)
+        if not outputs:
+            for escaped in (*cuts, *filter(None, [cut])):
+                escaped.left_torch = True
+        squash = self._squash(op, inputs)
+        for output in outputs:
+            severed = cuts | {cut} if cut and not output.requires_grad else cuts
+            self.tags.set(output, Tag(tag.sources, calls, severed, None, squash))
+
+    def _squash(self, op: Op, inputs: list[torch.Tensor]) -> Squash | None:
+        if op.name in SQUASHES:
+            earlier = self.tag(inputs[0]).squash
+            return Squash(op.name, self._stack.path, self._stack.location(), earlier)
+        return self.tag(inputs[0]).squash if inputs and op.name in _KEEP_VALUES else None
+
+    def _cut(self, op: Op, inputs: list[torch.Tensor], roots: list[Any]) -> Cut:
+        if torch.is_grad_enabled():
+            producer = self.tag(inputs[0]).producer
+            cut = Cut(self._stack.path, self._stack.location(), op.name, producer)
+        elif self._no_grad is None:
+            cut = self._no_grad = self._no_grad_cut()
+        else:
+            self._no_grad.roots += roots
+            return self._no_grad
+        cut.roots += roots
+        self.cuts.append(cut)
+        return cut
+
+    def _no_grad_cut(self) -> Cut:
+        """Blame the layer that turned autograd off, not the first one to run without it."""
+        frames = self._stack.frames
+        depth = sum(frame.had_gradients for frame in frames)
+        if depth == len(frames):
+            return Cut(self._stack.path, self._stack.location(), "no_grad", None)
+        callee = frames[depth].layer.node
+        caller = frames[depth - 1].layer.node.name if depth else callee.name
+        return Cut(caller, callee.location, "no_grad", callee.name)
+
+    def _enter(self, frame: Frame) -> None:
+        self._last_entered = frame
+        node, tensors = frame.layer.node, tensors_in(frame.arguments)
+        if not self._stack.frames:
+            for tensor in tensors:
+                self.tags.set(tensor, self.tag(tensor))
+        tag = self.joined(tensors)
+        if node.name not in self._entered:
+            self._entered.add(node.name)
+            main = self.tag(tensors[0]) if tensors else UNTAGGED
+            node.glued = bool(main.sources) and main.producer is None
+        link(node.inputs, tag.sources)
+        if node.is_leaf:
+            for call in tag.calls:
+                link(self._nodes[call].outputs, frozenset([node.name]))
+
+    def _leave(self, frame: Frame, output: Any) -> None:
+        name, called_none = frame.layer.node.name, self._last_entered is frame
+        for tensor in tensors_in(output):
+            tag = self.tags.get(tensor) or self.joined(tensors_in(frame.arguments))
+            if called_none or len(tag.sources) > MOST_SOURCES:
+                tag = Tag(frozenset([name]), frozenset(), tag.cuts, name, tag.squash)
+            self.tags.set(tensor, Tag(*tag[:3], name, tag.squash))
+
+
+def link(edges: list[str], names: frozenset[str]) -> None:
+    edges += sorted(names.difference(edges))
+
+
+def graph_root(tensor: torch.Tensor) -> Any:
+    return tensor if tensor.grad_fn is None else tensor.grad_fn

@@ -1,0 +1,150 @@
+"""A model under probing: passes that leave it, and the random state, as they were."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from pytest_modelhealth.backends.locations import starts_user_code
+from pytest_modelhealth.backends.seeding import RandomState, reseed
+from pytest_modelhealth.backends.torch.intercept import listening_alone
+from pytest_modelhealth.backends.torch.layout import Layout
+from pytest_modelhealth.backends.torch.probes.calls import Stack
+from pytest_modelhealth.backends.torch.recorder import ModelCall, copied
+from pytest_modelhealth.backends.torch.state import ModelState
+from pytest_modelhealth.errors import ModelHealthError
+
+starts_user_code(__file__)
+
+# "steady" has dropout off and batch normalisation on batch statistics, as its running ones are
+# still untrained after three steps.
+Mode = Literal["train", "eval", "steady"]
+
+
+@dataclass(frozen=True)
+class Promises:
+    """What the user said about the batch and the output."""
+
+    causal: bool = False
+    padding_mask: str | int | None = None
+    batch_dim: int | None = 0
+    output: str | int | None = None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How to repeat a step's forward pass and loss."""
+
+    loss: Callable[[], torch.Tensor]
+    random_state: RandomState  # as it was when the step began
+    is_exact: bool = True  # False: `loss` is a stand-in that only gives the same gradients
+
+    def __call__(self) -> torch.Tensor:
+        self.random_state.restore()
+        return self.loss()
+
+
+class CannotProbe(Exception):
+    """This model or batch does not allow the probe. The message says why."""
+
+
+class Subject:
+    def __init__(
+        self,
+        layout: Layout,
+        promises: Promises,
+        autocast: Callable[[], AbstractContextManager[Any]],
+    ) -> None:
+        self.layout = layout
+        self.header = layout.header
+        self.promises = promises
+        self.autocast = autocast
+        self.seed = self.header.run.seed or 0
+
+    def wants(self, *kinds: str) -> bool:
+        checks = self.header.run.checks
+        return checks is None or any(kind in checks for kind in kinds)
+
+    def note(self, probe: str, **facts: Any) -> None:
+        self.header.probes.setdefault(probe, []).append(facts)
+        self.header.revision += 1
+
+    def skip(self, reason: str, *kinds: str) -> None:
+        for kind in kinds:
+            self.header.skipped.setdefault(kind, reason)
+        self.header.revision += 1
+
+    @contextmanager
+    def measuring(self, *kinds: str) -> Iterator[None]:
+        """A probe that fails never fails the run: its kinds are skipped, with the reason."""
+        try:
+            yield
+        except ModelHealthError:
+            raise
+        except CannotProbe as reason:
+            self.skip(str(reason), *kinds)
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            self.skip(f"its probe raised {type(error).__name__}: {first_line:.160}", *kinds)
+
+    @contextmanager
+    def trial(self, mode: Mode) -> Iterator[Trial]:
+        model = self.layout.model
+        if self.layout.is_sharded:
+            raise CannotProbe("a further pass of a sharded model would need every rank")
+        if mode != "eval" and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
+            if self.header.run.world_size > 1:
+                raise CannotProbe("a further pass through SyncBatchNorm would need every rank")
+        was_training, random_state, state = model.training, RandomState(), ModelState(model)
+        trial = Trial(self, state)
+        try:
+            with (
+                warnings.catch_warnings(),
+                torch.compiler.set_stance("force_eager"),
+                listening_alone(trial.stack.listener),
+                torch.enable_grad(),
+            ):
+                warnings.simplefilter("ignore")
+                _set_mode(model, mode)
+                yield trial
+        finally:
+            if mode != "train":
+                model.train(was_training)  # an override of `train` may do more than set a flag
+            state.restore()
+            random_state.restore()
+
+
+class Trial:
+    """Passes made between one saving and one restoring of the model's state."""
+
+    def __init__(self, subject: Subject, state: ModelState) -> None:
+        self.subject = subject
+        self.state = state
+        self.stack = Stack(subject.layout)
+
+    def forward(self, call: ModelCall, seed: int = 0) -> Any:
+        """Make the call. Equal seeds draw equal random numbers."""
+        args, kwargs = copied((call.args, call.kwargs))
+        reseed(self.subject.seed + seed)
+        self.seeded = RandomState()
+        with self.subject.autocast():
+            return call.layer.module(*args, **kwargs)
+
+
+def _set_mode(model: nn.Module, mode: Mode) -> None:
+    if mode == "train":
+        return
+    on_batch_statistics = [
+        module
+        for module in (model.modules() if mode == "steady" else ())
+        if module.training and isinstance(module, nn.modules.batchnorm._NormBase)
+    ]
+    model.eval()
+    for module in on_batch_statistics:
+        module.train()

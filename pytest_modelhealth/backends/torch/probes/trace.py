@@ -1,0 +1,149 @@
+"""Every call of one pass, kept so that two passes can be compared. Made only on doubt."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from pytest_modelhealth.backends.torch.probes.calls import Op, Stack, TensorMap, seeing_calls
+
+# How much a tensor changed where it should not have. None: that part of it cannot be told.
+Change = Callable[[torch.Tensor, torch.Tensor], float | None]
+ROUNDING = 2e-5
+
+
+@dataclass(eq=False)
+class Event:
+    """One output of one call."""
+
+    name: str
+    layer: str
+    location: str | None
+    key: tuple[str, str, int]  # pairs it with the same call of another pass
+    parents: list[Event]
+    shape: tuple[int, ...] | None
+    reads_input: bool
+    value: torch.Tensor | None = None
+    remark: Any = None
+
+    def site(self) -> dict[str, Any]:
+        return {"layer": self.layer, "location": self.location, "operation": self.name}
+
+
+@dataclass
+class Trace:
+    stack: Stack
+    keep_values: bool = False
+    remark: Callable[[Op, list[Event]], Any] | None = None
+    events: list[Event] = field(default_factory=list)
+    _made_by: TensorMap[Event] = field(default_factory=TensorMap)
+    _counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    _node_numbers: list[int] = field(default_factory=list)
+
+    @contextmanager
+    def tracing(self) -> Iterator[Trace]:
+        with seeing_calls(self._handle):
+            yield self
+
+    def event_of(self, tensor: torch.Tensor) -> Event | None:
+        return self._made_by.get(tensor)
+
+    def maker_of(self, node: Any) -> Event | None:
+        """The call that put a node into the autograd graph, found by the node's number."""
+        index = bisect_right(self._node_numbers, node._sequence_nr())
+        return self.events[index] if index < len(self.events) else None
+
+    def forms(self) -> list[tuple[Any, ...]]:
+        return [(event.key, event.shape) for event in self.events]
+
+    def _handle(self, op: Op, func: Any) -> Any:
+        inputs = op.inputs()
+        parents = [event for tensor in inputs if (event := self._made_by.get(tensor))]
+        result = func(*op.args, **op.kwargs)
+        frames, layer, location = self.stack.frames, self.stack.path, self.stack.location()
+        given = Op("", frames[0].arguments, {}).inputs() if frames else []
+        reads_input = any(parent.reads_input for parent in parents) or any(
+            tensor is argument for tensor in inputs for argument in given
+        )
+        remark = self.remark(op, parents) if self.remark else None
+        for output in op.outputs(result):
+            self._counts[layer, op.name] += 1
+            key = layer, op.name, self._counts[layer, op.name]
+            is_dense = not output.is_nested and output.layout == torch.strided
+            shape = tuple(output.shape) if is_dense else None
+            event = Event(op.name, layer, location, key, parents, shape, reads_input, None, remark)
+            if self.keep_values and is_dense and frames:
+                event.value = output.detach().clone()
+            self.events.append(event)
+            self._node_numbers.append(torch.autograd._get_sequence_nr())
+            self._made_by.set(output, event)
+        return result
+
+
+def ancestry(event: Event) -> set[Event]:
+    found, waiting = {event}, [event]
+    while waiting:
+        new = set(waiting.pop().parents) - found
+        found |= new
+        waiting += new
+    return found
+
+
+class Comparison:
+    """Two traces of one model, on inputs or seeds that differ."""
+
+    def __init__(self, first: Trace, second: Trace) -> None:
+        self._order = {event: index for index, event in enumerate(first.events)}
+        self._twins = {event.key: event for event in second.events}
+
+    def change(self, event: Event, measure: Change) -> float | None:
+        twin = self._twins.get(event.key)
+        if twin is None or twin.value is None or event.value is None:
+            return None
+        if event.shape == twin.shape and torch.equal(event.value, twin.value):
+            return 0.0
+        return measure(event.value, twin.value)
+
+    def twin(self, event: Event) -> Event | None:
+        return self._twins.get(event.key)
+
+    def origin(self, event: Event, measure: Change, rounding: float = ROUNDING) -> Event:
+        """Walk back from a changed result to the first call whose inputs had not changed."""
+        while True:
+            parents = sorted(event.parents, key=self._order.__getitem__)
+            changes = [(self.change(parent, measure), parent) for parent in parents]
+            changed = [parent for size, parent in changes if size is not None and size > rounding]
+            unknown = [
+                parent for size, parent in changes if size is None and parent.layer != "loss"
+            ]
+            if not changed and not unknown:
+                return event
+            event = (changed or unknown)[0]
+
+
+def relative_change(first: torch.Tensor, second: torch.Tensor) -> float | None:
+    """The largest difference over the first's RMS. Masks and NaN count only where they moved."""
+    if first.shape != second.shape or not first.numel():
+        return None
+    if torch.equal(first, second):
+        return 0.0
+    first, second = (as_real(tensor) for tensor in (first, second))
+    ordinary = first.abs() < 1e8
+    if not torch.equal(ordinary, second.abs() < 1e8):
+        return 1.0
+    first, second = first[ordinary], second[ordinary]
+    if not first.numel():
+        return 0.0
+    scale = torch.maximum(first.square().mean(), second.square().mean()).sqrt()
+    return float((first - second).abs().max() / scale.clamp(min=1e-300))
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    tensor = tensor.detach().cpu()
+    return (tensor.abs() if tensor.is_complex() else tensor).double()

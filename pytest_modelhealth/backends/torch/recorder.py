@@ -1,0 +1,124 @@
+"""Records one model, step by step, into a `Record`. Whoever drives the loop tells it what happens.
+
+with recorder.listening():
+    ...forward, backward...
+    recorder.note_loss(loss)
+    recorder.weights.note_gradients()
+    recorder.before_update(optimizer, 0)
+    optimizer.step()
+    chunk = recorder.after_update(step)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pytest_modelhealth.backends.torch.activations import Activations
+from pytest_modelhealth.backends.torch.intercept import listening
+from pytest_modelhealth.backends.torch.keeping import Keeping
+from pytest_modelhealth.backends.torch.layout import Layer, Layout
+from pytest_modelhealth.backends.torch.ledger import Ledger
+from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
+from pytest_modelhealth.backends.torch.weights import Weights
+from pytest_modelhealth.dump.records import Chunk, Record
+from pytest_modelhealth.dump.statistics import statistic
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """An outermost call, with a copy of its arguments, for probes to make again."""
+
+    layer: Layer
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def copied(value: Any) -> Any:
+    """The same structure with fresh tensors, outside any graph."""
+    return map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), value)
+
+
+class Recorder:
+    def __init__(self, layout: Layout, record: Record, keep: Any = None) -> None:
+        self.layout = layout
+        self.record = record
+        self.ledger = Ledger(record.header)
+        self.activations = Activations(layout, self.ledger, self.admits)
+        self.weights = Weights(layout, self.ledger)
+        self.first_calls: dict[Layer, ModelCall] = {}
+        self._keeping = Keeping(layout, keep)
+        self._loss_rows: list[int] = []
+        self._optimizers: set[int] = set()
+        self._update: tuple[int, tuple[float, ...]] = (0, ())
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        # Compiled code would pass over the inner layers without a word.
+        with torch.compiler.set_stance("force_eager"), listening(self.activations.listener):
+            yield
+
+    def admits(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether to record an outermost call. One with no gradients is not training."""
+        self._keeping.update()
+        if not torch.is_grad_enabled():
+            return False
+        if layer not in self.first_calls:
+            self.first_calls[layer] = ModelCall(layer, *copied((args, kwargs)))
+            run = self.record.header.run
+            run.input_shapes = run.input_shapes or [
+                list(tensor.shape) for tensor in tensors_in((args, kwargs)) if not tensor.is_nested
+            ]
+        return True
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        """A step's loss is the sum of those noted for it, without any loss scale."""
+        self._loss_rows.append(self.ledger.meter.add(loss))
+
+    def before_update(self, optimizer: torch.optim.Optimizer, index: int) -> None:
+        """`index` numbers the optimizer. Parameters that none holds go with each of them."""
+        if index not in self._optimizers:
+            self._optimizers.add(index)
+            self.note_holdings(optimizer, index)
+        self._keeping.update()
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        self._update = index, tuple(float("nan" if rate is None else rate) for rate in rates)
+        weights = self.layout.weights.values()
+        self.weights.before_update(w for w in weights if w.info.optimizer in (index, None))
+
+    def note_holdings(self, optimizer: torch.optim.Optimizer, index: int) -> None:
+        by_id = {id(weight.tensor): weight.info for weight in self.layout.weights.values()}
+        for number, group in enumerate(optimizer.param_groups):
+            for tensor in group["params"]:
+                if info := by_id.get(id(tensor)):
+                    info.optimizer, info.group = index, number
+        self.record.header.revision += 1
+
+    def after_update(self, step: int, loss_scale: float = 1.0) -> Chunk:
+        """Close the step and store it. This is the step's one transfer from the device."""
+        self.weights.after_update()
+        table = self.ledger.meter.read()
+        ids, rows, values = self.ledger.close(table, loss_scale)
+        losses = statistic("mean", table[[row for row in self._loss_rows if row >= 0]])
+        optimizer, rates = self._update
+        chunk = Chunk(
+            step, optimizer, ids, rows, sum(losses.tolist()) if len(losses) else None, rates
+        )
+        self._end_step()
+        self.record.store.append(self.record.header, chunk, values)
+        return chunk
+
+    def discard_step(self) -> None:
+        """Forget a step that did not count, such as one that the loss scaler skipped."""
+        self.ledger.meter.read()
+        self.ledger.drop_since(0)
+        self.weights.forget_step()
+        self._end_step()
+
+    def _end_step(self) -> None:
+        self._loss_rows.clear()
+        self.activations.end_step()

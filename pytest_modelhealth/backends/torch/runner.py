@@ -1,0 +1,202 @@
+"""The plugin's own training loop: a few recorded steps of one model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_modelhealth.backends.job import Job
+from pytest_modelhealth.backends.locations import Locator, starts_user_code
+from pytest_modelhealth.backends.seeding import RandomState
+from pytest_modelhealth.backends.torch.feeding import Feed
+from pytest_modelhealth.backends.torch.keeping import require_match
+from pytest_modelhealth.backends.torch.layout import Layout
+from pytest_modelhealth.backends.torch.probes.prober import Prober
+from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay
+from pytest_modelhealth.backends.torch.recorder import Recorder
+from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.spec.config.optimizers import optimizer_factory, scheduler_factory
+
+starts_user_code(__file__)
+
+DEFAULT_RATE = 1e-3
+# The scaler starts at 65,536 and halves on each overflow. Below this, the fault is the model's.
+SMALLEST_LOSS_SCALE = 2.0**-4
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class ModelGrew(Exception):
+    """The first forward pass made parameters, so it was the set-up pass: start again."""
+
+
+class Objective:
+    """The forward pass and the loss of each micro-batch."""
+
+    def __init__(self, model: nn.Module, job: Job) -> None:
+        self.model = model
+        self._options = job.options
+        self._device = torch.device(job.record.header.run.device)
+        self.feed = Feed(model, job.options, self._device, job.record.header.run.inferred)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self._options.precision is None:
+            return nullcontext()
+        return torch.autocast(self._device.type, _AUTOCAST[self._options.precision])
+
+    def loss(self, batch: Any) -> torch.Tensor:
+        __tracebackhide__ = True
+        with self.autocast():
+            if self._options.compute_loss is None:
+                return self.feed.loss(self.feed.forward(self.model, batch), batch)
+            loss = self._options.compute_loss(self.model, batch.inputs, batch.targets)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
+            raise ModelHealthError(f"compute_loss must return a scalar tensor, not {got:.80}.")
+        return loss
+
+
+class Runner:
+    def __init__(self, objective: Objective, job: Job, *, may_grow: bool) -> None:
+        self._objective, self._job, self._may_grow = objective, job, may_grow
+        self._model, self._options = objective.model, job.options
+        self._optimizer = self._build_optimizer()
+        scheduler = self._options.scheduler
+        self._scheduler = scheduler and scheduler_factory(scheduler)(self._optimizer)
+        header = job.record.header
+        self._scaler = torch.amp.GradScaler(
+            torch.device(header.run.device).type, enabled=self._options.precision == "fp16"
+        )
+        layout = Layout(self._model, header, Locator(job.root, header))
+        if self._options.keep:
+            require_match(layout, self._options.keep)
+        self.recorder = Recorder(layout, job.record, self._options.keep)
+        feed = objective.feed
+        promises = Promises(
+            self._options.causal, feed.padding_mask, feed.batch_dim, self._options.output
+        )
+        self.prober = Prober(self.recorder, promises, objective.autocast)
+
+    def train(self) -> None:
+        __tracebackhide__ = True
+        hook = self._job.hook
+        with self.recorder.listening():
+            for step in range(self._options.steps):
+                hook.pytest_modelhealth_step_start(model=self._model, step=step)
+                try:
+                    loss = self._step(step)
+                except (RuntimeError, ValueError):
+                    # NaN weights or a graph kept between steps make healthy code raise.
+                    if step and self.prober.explains_errors():
+                        self.recorder.discard_step()
+                        break
+                    raise
+                hook.pytest_modelhealth_step_end(model=self._model, step=step, loss=loss)
+        self._model.zero_grad()
+        self.recorder.weights.release()
+        self._optimizer.state.clear()
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        run = self._job.record.header.run
+        if self._options.optimizer is not None:
+            optimizer = optimizer_factory(self._options.optimizer)(self._model)
+            if not hasattr(optimizer, "param_groups"):
+                raise ModelHealthError(
+                    f"optimizer must return one torch optimizer, not {optimizer!r:.80}. "
+                    "For several, pass your own loop as train=."
+                )
+            return optimizer  # type: ignore[no-any-return]
+        trainable = [tensor for tensor in self._model.parameters() if tensor.requires_grad]
+        if not trainable:
+            raise ModelHealthError(
+                "The model has no trainable parameter, so there is no step to take. "
+                "Unfreeze one, and keep layers in nn.ModuleList rather than in a plain list."
+            )
+        run.default_optimizer = True
+        run.inferred["optimizer"] = f"Adam at {DEFAULT_RATE:g}"
+        return torch.optim.Adam(trainable, lr=DEFAULT_RATE)
+
+    def _step(self, step: int) -> float | None:
+        __tracebackhide__ = True
+        count = self._options.accumulate
+        batches = range(step * count, (step + 1) * count)
+        while True:
+            scale = self._scaler.get_scale()
+            random_state = RandomState() if self.prober.is_active else None
+            loss = self._backward(batches, self.recorder.note_loss)
+            self.recorder.weights.note_gradients()
+            self._update(batches, loss)
+            skipped = self._scaler.get_scale() < scale
+            if not skipped or scale <= SMALLEST_LOSS_SCALE or not loss.isfinite():
+                break
+            self.recorder.discard_step()
+        if self._scheduler and not skipped:
+            self._advance_scheduler(loss)
+        chunk = self.recorder.after_update(step, scale)
+        if random_state is not None:
+            self.prober.after_step(chunk, Replay(partial(self._replay, batches), random_state))
+        return chunk.loss
+
+    def _backward(self, batches: range, note_loss: Callable[[torch.Tensor], None]) -> torch.Tensor:
+        __tracebackhide__ = True
+        self._model.zero_grad()
+        self._optimizer.zero_grad()
+        total: Any = 0
+        for index in batches:
+            batch = self._objective.feed.batch(index)
+            with self.prober.watching() as watched:
+                loss = self._objective.loss(batch)
+                watched(loss)
+            self._notice_growth()
+            loss = loss / len(batches) if len(batches) > 1 else loss
+            note_loss(loss)
+            if loss.requires_grad:
+                self._scaler.scale(loss).backward()
+            total = total + loss.detach()
+        return total  # type: ignore[no-any-return]
+
+    def _replay(self, batches: range) -> torch.Tensor:
+        losses = [self._objective.loss(self._objective.feed.batch(index)) for index in batches]
+        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+
+    def _notice_growth(self) -> None:
+        if self._may_grow:
+            self._may_grow = False
+            known = {id(weight.tensor) for weight in self.recorder.layout.weights.values()}
+            if any(id(tensor) not in known for tensor in self._model.parameters()):
+                raise ModelGrew
+
+    def _update(self, batches: range, loss: torch.Tensor) -> None:
+        optimizer = self._optimizer
+        self.recorder.before_update(optimizer, 0)
+        if not self.recorder.weights.has_gradients:
+            return
+        if self._options.clip_norm:
+            self._scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._options.clip_norm)
+        if _needs_closure(optimizer):
+            optimizer.step(self._closure(batches, loss))
+        else:
+            self._scaler.step(optimizer)
+            self._scaler.update()
+
+    def _closure(self, batches: range, first: torch.Tensor) -> Callable[[], Any]:
+        """For L-BFGS: the recorded pass serves as its first evaluation."""
+        losses = [first]
+        return lambda: losses.pop() if losses else self._backward(batches, lambda loss: None)
+
+    def _advance_scheduler(self, loss: torch.Tensor) -> None:
+        if isinstance(self._scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self._scheduler.step(loss)
+        else:
+            self._scheduler.step()
+
+
+def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty

@@ -1,0 +1,67 @@
+"""The built-in checks, behind the same hook as a user's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from pytest_modelhealth.checks import (
+    dependence,
+    idle,
+    losses,
+    nonfinite,
+    scales,
+    stability,
+    units,
+    updates,
+)
+from pytest_modelhealth.checks.evidence import Evidence, skip
+from pytest_modelhealth.dump.finding import Finding
+from pytest_modelhealth.dump.ranks import whole
+from pytest_modelhealth.hookspecs import hookimpl
+
+if TYPE_CHECKING:
+    from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+
+Check = Callable[[Evidence], Iterator[Finding]]
+# These need a first step with real numbers in it.
+_OF_NUMBERS: dict[str, Check] = {
+    "not-updated": updates.not_updated,
+    "vanishing-gradient": scales.vanishing,
+    "exploding": scales.exploding,
+    "dead-units": units.dead,
+    "saturated-units": units.saturated,
+    "symmetric-init": units.symmetric,
+    "collapsed-output": units.collapsed,
+    "unstable-step": stability.check,
+    "initial-loss": losses.initial,
+}
+_OF_STRUCTURE: tuple[Check, ...] = (
+    idle.check,
+    updates.unregistered,
+    losses.misuse,
+    dependence.leaks,
+    dependence.nondeterminism,
+)
+
+
+@hookimpl
+def pytest_modelhealth_check(dump: DumpAnalyzer) -> list[Finding]:
+    record = whole(dump)
+    wanted = record.header.run.checks
+    if wanted == []:
+        return []
+    results = _results(Evidence(record))
+    return [result for result in results if wanted is None or result.kind in wanted]
+
+
+def _results(evidence: Evidence) -> Iterator[Finding]:
+    broken = list(nonfinite.check(evidence))
+    yield from broken
+    is_void = any(one.step == evidence.indices[0] and one.layer != "optimizer" for one in broken)
+    for kind, check in _OF_NUMBERS.items():
+        yield from [skip(kind, "the run has NaN or Inf in it")] if is_void else check(evidence)
+    for check in _OF_STRUCTURE:
+        yield from check(evidence)
+    for kind, reason in evidence.header.skipped.items():
+        yield skip(kind, reason)

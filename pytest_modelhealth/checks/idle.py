@@ -1,0 +1,151 @@
+"""Trainable parameters that get no gradient, grouped by what keeps it from them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_modelhealth.checks.evidence import Evidence, skip
+from pytest_modelhealth.checks.subtrees import Subtrees
+from pytest_modelhealth.dump.finding import Finding
+from pytest_modelhealth.dump.names import is_under, lineage, parent_of
+from pytest_modelhealth.dump.records import Parameter
+
+KIND = "no-gradient"
+_WOKEN = {
+    "further steps": "it has no gradient yet, but gets one once a zero-initialised factor moves",
+    "another batch": "this batch gives it no gradient, but another batch or draw does",
+    "another random draw": "it was dropped at random in every step",
+}
+Site = tuple[str, str, str | None, str]  # cause, layer, location, operation
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    idle = [one for one in evidence.trainable if not evidence.ever_nonzero(one.name, "grad")]
+    if not idle:
+        return
+    facts = {probe["parameter"]: probe for probe in evidence.probes("idle")}
+    subtrees, routed = Subtrees(evidence), _routed_layers(evidence, idle, facts)
+    excused: dict[str, list[str]] = defaultdict(list)
+    by_site: dict[Site, list[str]] = defaultdict(list)
+    for one in idle:
+        known, is_zero = facts.get(one.name, {}), evidence.was_measured(one.name, "grad")
+        if excuse := _excuse(evidence, one, known, routed):
+            excused[excuse].append(one.name)
+        elif is_zero and evidence.poor_batch:
+            yield skip(KIND, f"zero gradients prove nothing, as {evidence.poor_batch}")
+        elif is_zero and KIND in evidence.header.skipped and _may_wake(evidence):
+            excused["its gradient is zero so far, and a zero-initialised factor is moving"] += [
+                one.name
+            ]
+        else:
+            by_site[_site(known, is_zero)].append(one.name)
+    for excuse, names in excused.items():
+        yield from (evidence.note(KIND, path, excuse) for path in subtrees.covering(names))
+    for site, names in by_site.items():
+        yield from _findings(evidence, site, subtrees.covering(names), len(names))
+
+
+def _excuse(evidence: Evidence, one: Parameter, known: dict[str, Any], routed: set[str]) -> str:
+    if "woken_by" in known:
+        return _WOKEN[known["woken_by"]]
+    if known.get("in_output") and not known.get("cut", {}).get("reaches_loss"):
+        return "it feeds only an output that the loss does not use"
+    if not routed.isdisjoint(lineage(one.name)):
+        return "the router sent it nothing that the loss depends on"
+    owner = evidence.module_of(one.name)
+    if owner and len(one.shape) == 1 and evidence.was_measured(one.name, "grad"):
+        if any(evidence.ever_nonzero(m.name, "grad") for m in evidence.matrices_of(owner)):
+            if owner.is_leaf or not evidence.ever_nonzero(one.name, "weight"):
+                return "the gradient reaches its layer but cancels, as for a bias before a norm"
+    return ""
+
+
+def _may_wake(evidence: Evidence) -> bool:
+    """With no probe to ask: whether the run still looks like a zero-initialised start."""
+    return any(
+        evidence.first("norm", one.name, "weight") == 0 and evidence.ever_nonzero(one.name, "grad")
+        for one in evidence.trainable
+    )
+
+
+def _routed_layers(
+    evidence: Evidence, idle: list[Parameter], facts: dict[str, dict[str, Any]]
+) -> set[str]:
+    """Idle members of a set of like layers among which the data decides."""
+    idle_names = {one.name for one in idle}
+    busy = {
+        a for one in evidence.trainable if one.name not in idle_names for a in lineage(one.name)
+    }
+    woken = [name for name, known in facts.items() if known.get("woken_by") == "another batch"]
+    varying = {path for name in woken for path in lineage(name)} - busy
+    peers: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for node in evidence.nodes.values():
+        if node.name and not node.is_call:
+            peers[parent_of(node.name), node.class_name].append(node.name)
+    routed: set[str] = set()
+    for names in peers.values():
+        if len(names) < 2 or busy.issuperset(names) or busy.isdisjoint(names):
+            continue
+        first = evidence.nodes[names[0]]
+        around = parent_of(evidence.caller_of(first).name)
+        chosen = any(
+            choice["options"] == len(names)
+            and is_under(choice["layer"], around)
+            and not any(is_under(choice["layer"], name) for name in names)
+            for choice in evidence.probes("choices")
+        )
+        if chosen or not varying.isdisjoint(names):
+            routed.update(set(names) - busy)
+    return routed
+
+
+def _site(known: dict[str, Any], is_zero: bool) -> Site:
+    if cut := known.get("cut"):
+        # The root's code is everywhere, so there the layer whose output is cut says more.
+        layer = cut["layer"] if cut["layer"] != "" or not cut["producer"] else cut["producer"]
+        return "cut", layer, cut["location"], cut["operation"]
+    if blocker := known.get("blocker"):
+        return "blocked", blocker["layer"], blocker["location"], blocker["operation"]
+    return "zero" if is_zero else "unused", "", None, ""
+
+
+def _findings(evidence: Evidence, site: Site, paths: list[str], count: int) -> Iterator[Finding]:
+    cause, layer, location, operation = site
+    if cause in ("unused", "zero"):
+        yield from (_unexplained(evidence, path, is_zero=cause == "zero") for path in paths)
+        return
+    starved = [evidence.finding(KIND, path, "it gets no gradient") for path in paths]
+    lost = f"{count} parameter{'s get' if count > 1 else ' gets'} no gradient"
+    if cause == "cut":
+        message = f"{operation} cuts the graph, so {lost}"
+        hint = "keep the tensor in the graph, or freeze those layers with requires_grad_(False)."
+        yield evidence.finding(
+            KIND, layer, message, hint, location=location, symptoms=starved, parameters=count
+        )
+        return
+    yield evidence.finding(
+        KIND,
+        layer or paths[-1],
+        f"{operation} passes back only zeros, so {lost}",
+        "a factor that stays at zero, or an operation whose slope is zero, such as round.",
+        location=location,
+        symptoms=starved,
+        parameters=count,
+        zero=1,
+        zero_input=evidence.first("abs_max", layer, "input") == 0,
+    )
+
+
+def _unexplained(evidence: Evidence, path: str, *, is_zero: bool) -> Finding:
+    if is_zero:
+        hint = "a factor of zero on its path to the loss."
+        return evidence.finding(KIND, path, "its gradient is zero in every step", hint, zero=1)
+    node = evidence.nodes.get(path)
+    if node and not math.isnan(evidence.first("count", path, "output")):
+        hint = "its result is overwritten or dropped, or is copied out of the graph."
+        return evidence.finding(KIND, path, "it runs, but the loss does not depend on it", hint)
+    hint = "forward leaves it out. Use it, remove it, or freeze it."
+    return evidence.finding(KIND, path, "it is trainable but never used", hint)

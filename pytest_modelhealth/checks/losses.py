@@ -1,0 +1,162 @@
+"""A loss function that is given the wrong thing, and a first loss far above chance."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from pytest_modelhealth.checks.evidence import Evidence, skip, times
+from pytest_modelhealth.checks.scales import signal_levels, steepest
+from pytest_modelhealth.dump.finding import Finding
+from pytest_modelhealth.dump.records import Node
+
+Call = dict[str, Any]
+OVER_CHANCE = 3.0  # cross-entropy over ln(classes)
+OVER_TARGETS = 10.0  # squared error over the targets' mean square, or over 1 if that is more
+ALIGNED = 2.5  # a head's output over what unrelated weights of its size would give
+FEWEST_ROWS = 4
+_TAKE_LOGITS = ("cross_entropy", "binary_cross_entropy_with_logits", "log_softmax")
+_TAKE_LOG_PROBABILITIES = ("nll_loss", "ctc_loss", "kl_div")
+
+
+def misuse(evidence: Evidence) -> Iterator[Finding]:
+    seen = set()
+    for call in evidence.probes("losses"):
+        if (problem := _problem(call)) is None:
+            continue
+        squash = next(iter(call["squashes"]), {})
+        location = call["location"] or squash.get("location")
+        location = location or (evidence.location_of(squash["layer"]) if squash else None)
+        if (key := call["squashes"][-1]["location"] if squash else location) not in seen:
+            seen.add(key)
+            yield evidence.finding(
+                "loss-misuse", "loss", *problem, location=location, **_numbers(call)
+            )
+
+
+def _numbers(call: Call) -> dict[str, float]:
+    return {name: call[name] for name in ("min", "max", "sum_error", "classes") if name in call}
+
+
+def _problem(call: Call) -> tuple[str, str] | None:
+    function = call["function"]
+    squashes = [squash["function"] for squash in call["squashes"]]
+    if "broadcast" in call:
+        given, target = map(tuple, call["broadcast"])
+        return (
+            f"{function} broadcasts predictions {given} against targets {target}",
+            "every prediction meets every target. Give both one shape, with squeeze or unsqueeze.",
+        )
+    if call.get("swapped"):
+        return f"{function} gets the model's output as its target", "its arguments are swapped."
+    if call.get("classes") == 1:
+        return f"{function} over one class is always 0", "use a binary loss for a single logit."
+    if call.get("target_sum_error", 0) > 0.01 > call.get("target_last_axis_error", 1):
+        return f"{function} takes classes on axis 1, but gets them last", "flatten the positions."
+    if function in _TAKE_LOGITS:
+        is_probability = call.get("min", -1) >= 0 and call.get("sum_error", 1) < 1e-3
+        is_squashed = any(name != "log_softmax" for name in squashes)
+        if is_squashed or is_probability:
+            return _squashed_twice(call)
+    elif (
+        len([name for name in squashes if name != "log_softmax"]) + ("log_softmax" in squashes) > 1
+    ):
+        return _squashed_twice(call)
+    if function in _TAKE_LOG_PROBABILITIES:
+        if call["max"] > 1e-3 and (call.get("reduced", True) or call["min"] < 0):
+            return (
+                f"{function} takes log-probabilities, but gets values up to {call['max']:.3g}",
+                "log_softmax is missing, or is a plain softmax.",
+            )
+        if squashes[:1] == ["log_softmax"] and call.get("log_sum_error", 0) > 0.05:
+            return (
+                f"{function} gets a log_softmax over another axis than the classes",
+                "a wrong dim.",
+            )
+    return None
+
+
+def _squashed_twice(call: Call) -> tuple[str, str]:
+    squash = next(
+        (one for one in reversed(call["squashes"]) if one["function"] != "log_softmax"), None
+    )
+    source = (
+        f"the {squash['function']} in {squash['layer'] or 'the model'}" if squash else "a softmax"
+    )
+    return (
+        f"{call['function']} gets the output of {source}, which is then squashed again",
+        "the model should return raw logits to this loss.",
+    )
+
+
+def chance_level(call: Call) -> float | None:
+    """What a model that knows nothing would score on this call."""
+    if "value" not in call:
+        return None
+    return float(call["chance"]) if "chance" in call else max(float(call["target_square"]), 1.0)
+
+
+def initial(evidence: Evidence) -> Iterator[Finding]:
+    kind = "initial-loss"
+    calls = [call for call in evidence.probes("losses") if chance_level(call) and call["sources"]]
+    if evidence.indices[0] != 0:
+        yield skip(kind, "the first step was not recorded")
+    elif not calls:
+        yield skip(kind, "the loss is of no form whose chance level is known")
+    for call in calls if evidence.indices[0] == 0 else ():
+        chance = chance_level(call) or 1.0
+        ratio, limit = call["value"] / chance, OVER_CHANCE if "chance" in call else OVER_TARGETS
+        if not limit < ratio < math.inf:
+            continue
+        message = f"the first loss is {call['value']:.3g}, {times(ratio)} the {chance:.3g} of a blind guess"
+        head = _head(evidence, call)
+        if call["rows"] < FEWEST_ROWS and ratio < 3 * limit:
+            yield skip(kind, f"{call['rows']} targets are too few")
+        elif head and _is_trained(evidence, head):
+            yield evidence.note(
+                kind, head.name, f"{message}, as from a trained head on new targets"
+            )
+        elif "chance" not in call and "targets" in evidence.run.inferred:
+            yield evidence.note(kind, "loss", f"{message}, but the targets are made up")
+        else:
+            hint = "the output starts too large: scale down the last layer's weights, or its input."
+            layer = _culprit(evidence, head) if head else "loss"
+            yield evidence.finding(kind, layer, message, hint, ratio=ratio, limit=limit)
+            return
+
+
+def _head(evidence: Evidence, call: Call) -> Node | None:
+    """The last layer with a matrix on the way to this loss."""
+    sources = [evidence.nodes[name] for name in call["sources"] if name in evidence.nodes]
+    last = max((node.left or 0 for node in sources), default=-1)
+    before = (node for node in reversed(evidence.running_order) if (node.left or 0) <= last)
+    parameters = evidence.header.parameters
+    return next(
+        (n for n in before if any(len(parameters[p].shape) > 1 for p in n.parameters)), None
+    )
+
+
+def _is_trained(evidence: Evidence, head: Node) -> bool:
+    """Trained weights line up with their input, so small ones give a large, confident output."""
+    parameters = [evidence.header.parameters[name] for name in head.parameters]
+    matrix = next(one for one in parameters if len(one.shape) > 1)
+    weights, mean = (evidence.first(name, matrix.name, "weight") for name in ("rms", "mean"))
+    gain = weights * math.sqrt(math.prod(matrix.shape[1:]))
+    biases = [
+        evidence.first("rms", one.name, "weight") for one in parameters if len(one.shape) == 1
+    ]
+    by_chance = math.hypot(gain * evidence.first("rms", head.name, "input"), *biases)
+    return (
+        abs(mean) < weights / 2 and evidence.first("rms", head.name, "output") > ALIGNED * by_chance
+    )
+
+
+def _culprit(evidence: Evidence, head: Node) -> str:
+    """The head, unless the signal is made large before it or after it."""
+    given, output = (evidence.first("rms", head.name, role) for role in ("input", "output"))
+    chain = [node for node in evidence.running_order if node.model == head.model]
+    learned, levels, data = signal_levels(evidence, chain)
+    if output > 2.5 * given or not learned or levels[-1] < 2.5 * data:
+        return head.name
+    return steepest(evidence, learned, levels, start=data)[0].name or head.name

@@ -1,0 +1,122 @@
+"""From options to a judged run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from pytest_modelhealth.backends.devices import current_device, is_available
+from pytest_modelhealth.backends.job import Job
+from pytest_modelhealth.backends.seeding import seeded
+from pytest_modelhealth.backends.torch.memory import check_fits, memory_guard
+from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
+from pytest_modelhealth.exam.hooks import standalone_hook
+from pytest_modelhealth.exam.judging import close_record, conclude, open_record
+from pytest_modelhealth.exam.setting import Setting
+from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.spec.config.load import is_config, load_options
+from pytest_modelhealth.spec.config.user_code import importable
+from pytest_modelhealth.spec.options import Options, merged
+
+
+def examine(model: Any = None, **options: Any) -> Health:
+    """Train a model for a few steps, record every layer, and judge it.
+
+    It takes the marker's options. Findings do not raise: call `assert_healthy()` on the result.
+    """
+    __tracebackhide__ = True
+    setting = Setting(standalone_hook())
+    return run(resolve({"model": model, **options}, setting), setting)
+
+
+def resolve(given: Mapping[str, Any], setting: Setting) -> Options:
+    """Check and merge the options, and load the config if the model is one."""
+    __tracebackhide__ = True
+    given = {name: value for name, value in given.items() if name != "model" or value is not None}
+    options = Options(**merged(setting.defaults, given))
+    if options.model is None and options.train is None:
+        raise ModelHealthError(
+            "There is no model to examine. Pass model= or train=, define a modelhealth_model "
+            "fixture, or set modelhealth_config in the pytest configuration."
+        )
+    if options.train is None and is_config(options.model):
+        loaded = load_options(
+            options.model,
+            overrides=options.overrides,
+            component=options.component,
+            user_dir=options.user_dir,
+            root=setting.root,
+            hook=setting.hook,
+        )
+        options = Options(**merged(setting.defaults, loaded, given, {"model": loaded["model"]}))
+    elif options.overrides:
+        raise ModelHealthError(
+            "overrides change the keys of a config, and this model is not given as one. "
+            "Pass a config path or mapping as model=, or drop overrides."
+        )
+    if setting.missing_device != "cpu" and not is_available(options.device):
+        raise MissingDeviceError(f"The device {options.device!r} is not available on this machine.")
+    return options
+
+
+def run(options: Options, setting: Setting) -> Health:
+    __tracebackhide__ = True
+    hook = setting.hook
+    device = options.device if is_available(options.device) else "cpu"
+    with importable(options.user_dir, setting.root), current_device(device), seeded(options.seed):
+        borrowed = hook.pytest_modelhealth_backend(model=options.model) is not None
+        model = options.model if borrowed else _build(options.model)
+        backend = hook.pytest_modelhealth_backend(model=model)
+        if backend is None:
+            raise ModelHealthError(
+                f"The model's factory returned {type(model).__name__}, which no backend can train. "
+                "It must return a torch.nn.Module or a Thinc model."
+            )
+        options = _with_own_options(model, options, hook)
+        record = open_record(options, setting.dump_to)
+        record.header.run.device, record.header.run.reinitialised = device, not borrowed
+        hook.pytest_modelhealth_run_start(model=model, options=options)
+        predict = backend(Job(model, options, record, hook, setting.root, borrowed))
+        close_record(record, options, saved=setting.dump_to is not None)
+    return conclude(DumpAnalyzer._of([record]), options, hook, predict)
+
+
+def _build(factory: Any) -> Any:
+    __tracebackhide__ = True
+    if not callable(factory):
+        raise ModelHealthError(
+            f"model={factory!r:.80} is not a model. Pass a factory or class, an instance, "
+            "a config path or a config mapping."
+        )
+    _require_no_arguments(factory)
+    with memory_guard():
+        model = factory()
+    check_fits(model)
+    return model
+
+
+def _require_no_arguments(factory: Any) -> None:
+    from inspect import signature
+
+    try:
+        parameters = signature(factory)
+    except (TypeError, ValueError):
+        return
+    try:
+        parameters.bind()
+    except TypeError as error:
+        name = getattr(factory, "__name__", "factory")
+        raise ModelHealthError(
+            f"The model's factory is called with no arguments, and {name} is {error}. "
+            f"Pass model=lambda: {name if name.isidentifier() else 'Model'}(...)."
+        ) from None
+
+
+def _with_own_options(model: Any, options: Options, hook: Any) -> Options:
+    own = merged(hook.pytest_modelhealth_model_options(model=model, options=options) or {})
+    unset = Options()
+    return replace(
+        options, **{k: v for k, v in own.items() if getattr(options, k) is getattr(unset, k)}
+    )
