@@ -62,7 +62,7 @@ def _finding(layer: str, hits: list[WatchpointHit]) -> Finding:
         layer,
         first.tensor.iteration,
         _message(hits),
-        hint=f"The test asks for this with watch=[{first.watchpoint!r}].",
+        hint=f"the tensor is outside what watch=[{first.watchpoint!r}] accepts.",
         location=node.location,
         evidence=evidence,
         source=header.sources.get(node.location or ""),

@@ -23,10 +23,14 @@ class Graph:
             self._consumers[source].append(target)
 
     def edges(self) -> list[tuple[str, str]]:
+        modules = [self._nodes[name] for name in self._modules]
+        # A container that feeds a module has no child to stand for it, so it is linked too.
+        sources = {source for module in modules for source in module.inputs}
         return [
-            (source, target)
-            for target in self._modules
-            for source in self._known(self._nodes[target].inputs)
+            (source, target.name)
+            for target in modules
+            if target.is_leaf or target.parameters or target.name in sources
+            for source in self._known(target.inputs)
         ]
 
     def producers(self, name: str) -> list[str]:

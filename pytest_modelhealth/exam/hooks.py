@@ -22,6 +22,7 @@ _BUILT_IN = (
     "spec.config.basicts",
     "backends.frameworks",
     "backends.torch.lightning",
+    "checks.partial",
     "checks.builtin",
 )
 
