@@ -1,6 +1,7 @@
 """Catch neural network bugs in three training steps.
 
 Names load on first use, so a pytest run with no model imports neither torch nor numpy.
+PYTEST_DONT_REWRITE: this keeps pytest from warning when the package was imported before it.
 """
 
 from importlib import import_module

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -27,6 +28,7 @@ _FIXTURE = "_modelhealth_examination"
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    _forget_dropped_modules()
     pluginmanager.add_hookspecs(hookspecs)
 
 
@@ -86,6 +88,8 @@ def pytest_make_collect_report(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.config.pluginmanager.has_plugin("pytester"):
+        _forget_dropped_modules()
     # A mark can also arrive late: from a fixture's param, or from another plugin.
     if isinstance(item, pytest.Function) and collection.is_marked(item):
         item.fixturenames = list(dict.fromkeys([*item.fixturenames, _FIXTURE]))
@@ -160,6 +164,20 @@ def health(_modelhealth_examination: Examination) -> Health:
     from pytest_modelhealth.plugin.examination import DeferredHealth
 
     return DeferredHealth(_modelhealth_examination)
+
+
+def _forget_dropped_modules(package: str = "pytest_modelhealth") -> None:
+    """pytester takes modules out of `sys.modules`, but leaves them on their package.
+
+    Later imports would then mix old and new copies, whose classes do not recognise each other.
+    """
+    namespace = vars(sys.modules[package])
+    for name, value in list(namespace.items()):
+        if isinstance(value, ModuleType) and value.__name__ == f"{package}.{name}":
+            if sys.modules.get(value.__name__) is not value:
+                del namespace[name]
+            elif hasattr(value, "__path__"):
+                _forget_dropped_modules(value.__name__)
 
 
 def _begin(item: pytest.Item, from_fixtures: dict[str, Any]) -> Examination:

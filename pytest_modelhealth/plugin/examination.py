@@ -6,11 +6,11 @@ import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pytest
 
-from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
+from pytest_modelhealth.errors import MissingDeviceError
 from pytest_modelhealth.exam.examine import resolve, run
 from pytest_modelhealth.exam.hooks import register_builtins
 from pytest_modelhealth.exam.setting import Setting
@@ -99,7 +99,7 @@ class Examination:
             if given.get(name) is None and value is not None:
                 given[name] = value
         if given.get("model") is None:
-            given["model"] = flags.ini(config, "config") or _refuse_no_model()
+            given["model"] = flags.ini(config, "config") or None
         return given
 
     def _folder(self, flag: str) -> Path | None:
@@ -112,13 +112,6 @@ class Examination:
         path = Path(os.path.relpath(self._item.path, config.invocation_params.dir)).as_posix()
         words = ["pytest", f"{path}::{self._item.nodeid.partition('::')[2]}"]
         return shlex.join(words + [f"--modelhealth-{name}={given[name]}" for name in sorted(given)])
-
-
-def _refuse_no_model() -> NoReturn:
-    raise ModelHealthError(
-        "This test has no model. Pass model= or train= to @model_health, define the "
-        "modelhealth_model fixture, or set the ini key modelhealth_config."
-    )
 
 
 class DeferredHealth(Health):
