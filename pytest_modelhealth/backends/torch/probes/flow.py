@@ -15,9 +15,35 @@ from pytest_modelhealth.dump.records import Node
 MOST_SOURCES = 32
 SQUASHES = ("softmax", "log_softmax", "sigmoid")
 _KEEP_VALUES = frozenset(
-    ["view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "permute", "movedim", "t", "T", "mT", "contiguous", "clone", "to", "type", "type_as", "float", "double", "getitem", "dropout"]
+    [
+        "view",
+        "view_as",
+        "reshape",
+        "reshape_as",
+        "flatten",
+        "unflatten",
+        "squeeze",
+        "unsqueeze",
+        "transpose",
+        "permute",
+        "movedim",
+        "t",
+        "T",
+        "mT",
+        "contiguous",
+        "clone",
+        "to",
+        "type",
+        "type_as",
+        "float",
+        "double",
+        "getitem",
+        "dropout",
+    ]
 )
-_LEAVE_TORCH = frozenset(["item", "tolist", "numpy", "array", "float", "int", "bool", "index", "dlpack"])
+_LEAVE_TORCH = frozenset(
+    ["item", "tolist", "numpy", "array", "float", "int", "bool", "index", "dlpack"]
+)
 
 
 @dataclass(eq=False)

@@ -20,7 +20,22 @@ MOST_SEEDS = 24
 _UNIFORM, _MASK = "uniform", "mask"
 _THRESHOLDS = frozenset(["lt", "le", "gt", "ge", "floor", "round", "ceil", "heaviside"])
 _KEEP_UNIFORM = frozenset(
-    ["add", "radd", "sub", "mul", "div", "truediv", "to", "type_as", "float", "view", "reshape", "unsqueeze", "expand", "expand_as"]
+    [
+        "add",
+        "radd",
+        "sub",
+        "mul",
+        "div",
+        "truediv",
+        "to",
+        "type_as",
+        "float",
+        "view",
+        "reshape",
+        "unsqueeze",
+        "expand",
+        "expand_as",
+    ]
 )
 
 

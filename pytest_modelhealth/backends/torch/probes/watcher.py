@@ -25,7 +25,37 @@ UNIT_KINDS = ("dead-units", "saturated-units")
 LOSS_KINDS = ("loss-misuse", "initial-loss")
 # The calls that become nodes of the dump, beside the losses.
 _NODE_CALLS = frozenset(
-    ["relu", "relu6", "leaky_relu", "elu", "gelu", "silu", "mish", "softplus", "hardswish", "hardsigmoid", "hardtanh", "tanh", "sigmoid", "softmax", "log_softmax", "scaled_dot_product_attention", "dropout", "layer_norm", "rms_norm", "batch_norm", "group_norm", "normalize", "exp", "log", "sqrt", "cross_entropy", "binary_cross_entropy", "kl_div", "binary_cross_entropy_with_logits"]
+    [
+        "relu",
+        "relu6",
+        "leaky_relu",
+        "elu",
+        "gelu",
+        "silu",
+        "mish",
+        "softplus",
+        "hardswish",
+        "hardsigmoid",
+        "hardtanh",
+        "tanh",
+        "sigmoid",
+        "softmax",
+        "log_softmax",
+        "scaled_dot_product_attention",
+        "dropout",
+        "layer_norm",
+        "rms_norm",
+        "batch_norm",
+        "group_norm",
+        "normalize",
+        "exp",
+        "log",
+        "sqrt",
+        "cross_entropy",
+        "binary_cross_entropy",
+        "kl_div",
+        "binary_cross_entropy_with_logits",
+    ]
 )
 # Calls that pick among the entries of one axis, with the position and default of that argument.
 _CHOICES = {
