@@ -12,7 +12,6 @@ from importlib import import_module
 
 import basicts.models
 from basicts.configs import BasicTSForecastingConfig
-from basicts.runners.callback import AddAuxiliaryLoss
 
 from pytest_modelhealth import examine
 
@@ -30,9 +29,11 @@ SMALL = {
 }
 SPECIAL = {
     "FiLM": {"hidden_size": [32]},
+    "Leddam": {"period": 8},
     "MTSMixer": {"temporal_hidden_size": 32, "channel_hidden_size": 16},
     "StemGNN": {"input_len": 12, "output_len": 12, "hidden_size": 2},
-    "Timer": {"patch_len": 48, "num_layers": 2},
+    "TiDE": {"output_len": 96},  # it needs equal lengths
+    "Timer": {"patch_len": 48, "output_len": 96, "num_features": 1, "num_layers": 2},
 }
 
 
@@ -46,8 +47,8 @@ def config_of(name):
         model=model,
         model_config=config_class(**{key: sizes[key] for key in sizes if key in declared}),
         dataset_name="synthetic",
-        dataset_params={key: sizes[key] for key in ("input_len", "output_len")},
-        callbacks=[AddAuxiliaryLoss(["load_balance_loss"])],
+        dataset_params={key: sizes[key] for key in ("input_len", "output_len", "num_features")},
+        callbacks=[callback() for callback in getattr(model, "_required_callbacks", ())],
     )
 
 

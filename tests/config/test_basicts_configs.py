@@ -82,6 +82,18 @@ def test_a_cfg_with_parameters_made_in_the_first_pass():
     assert health.prediction["prediction"].shape == (4, 4, 3, 1)
 
 
+def test_the_auxiliary_loss_is_what_the_callback_makes_of_it():
+    from basicts.runners.callback import AddAuxiliaryLoss
+
+    class Storing(AddAuxiliaryLoss):
+        def on_compute_loss(self, runner, forward_return):
+            main = runner._metric_forward(runner.loss, forward_return)
+            forward_return["loss"] = main + forward_return["aux_loss"]
+
+    loss = options_of(write("stid.py", NEW), {"callbacks": [Storing()]})["loss"]
+    assert loss({"prediction": torch.zeros(2), "aux_loss": 5}, torch.ones(2)) == 6
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -84,8 +84,8 @@ def _new_options(tree: dict[str, Any], config: Any, where: str) -> dict[str, Any
     callbacks = {
         base.__name__: one for one in tree.get("callbacks") or () for base in type(one).__mro__
     }
-    extra = callbacks["AddAuxiliaryLoss"].losses if "AddAuxiliaryLoss" in callbacks else ()
-    options["loss"] = calls.Loss(_loss(tree.get("loss", "MAE"), where), {}, tuple(extra))
+    loss = _loss(tree.get("loss", "MAE"), where)
+    options["loss"] = calls.Loss(loss, {}, callbacks.get("AddAuxiliaryLoss"))
     if tree.get("optimizer") is not None:
         node = {"_target_": tree["optimizer"], **(tree.get("optimizer_params") or {})}
         options["optimizer"] = optimizer_factory(node, f"{where}optimizer_params")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from pytest_modelhealth.spec import synthetic
@@ -84,14 +85,20 @@ class Loss:
 
     function: Callable[..., Any]
     constants: Mapping[str, Any]
-    auxiliary: tuple[str, ...] = ()  # keys of the result that are added to the loss
+    auxiliary: Any = None  # the AddAuxiliaryLoss callback, which may put a loss in the result
 
     def __call__(self, output: Any, targets: Any) -> Any:
-        result = output if isinstance(output, Mapping) else {"prediction": output}
-        loss = result["loss"] if "loss" in result else self._computed(result, targets)
-        return sum((result[key] for key in self.auxiliary if key in result), loss)
+        result = dict(output) if isinstance(output, Mapping) else {"prediction": output}
+        if self.auxiliary is not None:
+            runner = SimpleNamespace(
+                loss=self.function, _metric_forward=lambda _, given: self._computed(given, targets)
+            )
+            self.auxiliary.on_compute_loss(runner, forward_return=result)
+        return self._computed(result, targets)
 
     def _computed(self, result: Mapping[str, Any], targets: Any) -> Any:
+        if "loss" in result:
+            return result["loss"]
         offered = {**self.constants, "target": targets, "targets": targets, **result}
         names = list(parameters_of(getattr(self.function, "forward", self.function)))
         keywords = {name: offered[name] for name in names if name in offered}
