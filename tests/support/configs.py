@@ -4,7 +4,6 @@ import textwrap
 from pathlib import Path
 
 from pytest_modelhealth.exam.hooks import standalone_hook
-
 from pytest_modelhealth.spec.config.load import load_options
 from pytest_modelhealth.spec.config.user_code import importable
 from pytest_modelhealth.spec.options import validated
