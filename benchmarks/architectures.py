@@ -40,15 +40,17 @@ def models(pretrained: bool) -> Iterator[tuple[str, Build]]:
 
 
 def never_used(model: torch.nn.Module, seed: int) -> set[str]:
-    """The parameters that the same call leaves with no gradient, in train and in eval mode."""
+    """The parameters that the same call leaves with no gradient at all, in train and in eval mode."""
     feed = Feed(model, Options(seed=seed), "cpu", {})
+    for tensor in model.parameters():  # so that no zero-initialised factor hides a gradient
+        tensor.data += 0.01 * torch.randn_like(tensor)
     for training in (True, False):
         batch = feed.batch(0)
         feed.loss(feed.forward(model.train(training), batch), batch).backward()
     return {
         name
         for name, tensor in model.named_parameters(remove_duplicate=False)
-        if tensor.requires_grad and tensor.grad is None
+        if tensor.requires_grad and (tensor.grad is None or not tensor.grad.any())
     }
 
 

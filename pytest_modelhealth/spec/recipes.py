@@ -45,6 +45,10 @@ class Recipe:
         edges = f".at_edge({', '.join(map(repr, self.edges))})" if self.edges else ""
         return f"synthetic.{self.name}({', '.join(arguments)}){edges}"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """Hypothesis and IPython would otherwise list the fields."""
+        printer.text(repr(self))
+
     def draw(self, seed: int = 0) -> Any:
         """The batch, as torch tensors, of a run with this seed and this recipe as its `inputs`."""
         import torch

@@ -6,11 +6,12 @@ import os
 import sys
 from collections.abc import Generator, Mapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from pytest_modelhealth.hookspecs import hookimpl
-from pytest_modelhealth.spec.config.source import ConfigSource
+from pytest_modelhealth.spec.config.source import ConfigSource, shown
 from pytest_modelhealth.spec.config.varied import VariedConfig
 from pytest_modelhealth.spec.options import Options
 
@@ -63,6 +64,7 @@ def _config_options(source: ConfigSource) -> dict[str, Any]:
     model, overrides = source.mapping if source.path is None else source.name, source.overrides
     if isinstance(model, VariedConfig):
         model, overrides = model.base, (*overrides, *model.overrides.items())
+        model = shown(Path(model), source.root) if isinstance(model, str) else model
     pairs = [one for one in overrides if isinstance(one, tuple)]
     written = dict(pairs) if len(pairs) == len(overrides) else list(overrides)
     return {"model": model, "overrides": written} if overrides else {"model": model}

@@ -49,13 +49,7 @@ def configs(
             "strategies.configs needs a mapping from dotted keys to strategies, such as "
             f'{{"model.layers": st.integers(1, 24)}}, not {overrides!r:.80}.'
         )
-    values = {
-        key: value if isinstance(value, st.SearchStrategy) else st.just(value)
-        for key, value in overrides.items()
-    }
-    return st.tuples(*values.values()).map(
-        lambda drawn: VariedConfig(base, dict(zip(values, drawn, strict=True)))
-    )
+    return _configs(base, overrides)
 
 
 def batches(recipe: Any, *, without: str | Iterable[str] = ()) -> st.SearchStrategy[Any]:
@@ -64,8 +58,7 @@ def batches(recipe: Any, *, without: str | Iterable[str] = ()) -> st.SearchStrat
     In a tuple or mapping of recipes, sizes that were equal stay equal. `without` names what must
     not vary: "batch", "length", or an edge such as "large".
     """
-    recipes = recipes_in(recipe)
-    if not recipes:
+    if not recipes_in(recipe):
         raise ArgumentError(
             "strategies.batches varies a recipe such as synthetic.tokens(4, 16, vocab=100), "
             f"or a tuple or mapping of recipes, not {recipe!r:.80}."
@@ -76,35 +69,39 @@ def batches(recipe: Any, *, without: str | Iterable[str] = ()) -> st.SearchStrat
             f"strategies.batches varies no {name!r}.{did_you_mean(name, _VARIATIONS)} "
             f"It varies: {', '.join(_VARIATIONS)}."
         )
+    return _batches(recipe, fixed)
+
+
+@st.composite
+def _configs(draw: st.DrawFn, base: Any, overrides: Mapping[str, Any]) -> VariedConfig:
+    drawn = {
+        key: draw(value) if isinstance(value, st.SearchStrategy) else value
+        for key, value in overrides.items()
+    }
+    return VariedConfig(base, drawn)
+
+
+@st.composite
+def _batches(draw: st.DrawFn, inputs: Any, fixed: set[str]) -> Any:
+    recipes = recipes_in(inputs)
     rows = recipes[0].sizes[:1]
     length = next((one.sizes[1:2] for one in recipes if one.name in _WITH_LENGTH), ())
-    edges = [edge for edge in EDGES if any(edge in possible_edges(one) for one in recipes)]
-    edges = [edge for edge in edges if edge not in fixed]
-
-    def vary(drawn: tuple[tuple[int, ...], tuple[int, ...], list[str]]) -> Any:
-        new_rows, new_length, chosen = drawn
-
-        def varied(one: Recipe, keys: str) -> Recipe:
-            first, second = one.sizes[:1], one.sizes[1:2]
-            if second == length and one.name in (*_WITH_LENGTH, "labels"):
-                second = new_length
-            one = replace(
-                one, sizes=(*(new_rows if first == rows else first), *second, *one.sizes[2:])
-            )
-            return one.at_edge(*(edge for edge in possible_edges(one) if edge in chosen))
-
-        return map_recipes(varied, recipe)
-
-    some_edges = (
-        st.lists(st.sampled_from(edges), max_size=_MOST_EDGES, unique=True)
-        if edges
-        else st.just([])
+    # Never above the given sizes, which may be the most that the model takes.
+    new_rows, new_length = (
+        size if name in fixed or not size else (draw(st.integers(1, size[0])),)
+        for name, size in (("batch", rows), ("length", length))
     )
-    return st.tuples(
-        _up_to(rows, "batch" in fixed), _up_to(length, "length" in fixed), some_edges
-    ).map(vary)
+    possible = {edge for one in recipes for edge in possible_edges(one)} - fixed
+    edges = [edge for edge in EDGES if edge in possible]
+    if edges:
+        edges = draw(st.lists(st.sampled_from(edges), max_size=_MOST_EDGES, unique=True))
 
+    def varied(recipe: Recipe, keys: str) -> Recipe:
+        first, second, rest = recipe.sizes[:1], recipe.sizes[1:2], recipe.sizes[2:]
+        first = new_rows if first == rows else first
+        if second == length and recipe.name in (*_WITH_LENGTH, "labels"):
+            second = new_length
+        resized = replace(recipe, sizes=(*first, *second, *rest))
+        return resized.at_edge(*(edge for edge in possible_edges(resized) if edge in edges))
 
-def _up_to(size: tuple[int, ...], is_fixed: bool) -> st.SearchStrategy[tuple[int, ...]]:
-    """Never above the given size, which may be the most that the model takes."""
-    return st.just(size) if is_fixed or not size else st.tuples(st.integers(1, size[0]))
+    return map_recipes(varied, inputs)

@@ -65,7 +65,7 @@ MODELS = {
     "embedding": (lambda: chain(nn.Embedding(9, 4), nn.Linear(4, 9)), (8, 16), 0),
     "fixed context": (lambda: chain(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(12, 9)), (8, 3), 0),
     "table of positions": (lambda: positioned(nn.Embedding(9, 4), 1, 21, 4), (8, 21), 0),
-    "patches": (lambda: positioned(nn.Conv2d(3, 4, 5, stride=5), 4, 9, 9), (8, 3, 45, 45), 0),
+    "patches": (lambda: positioned(nn.Conv2d(3, 4, 5, stride=5), 4, 7, 7), (8, 3, 35, 35), 0),
     "rnn": (lambda: nn.LSTM(3, 4, batch_first=True), (8, 16, 3), 0),
     "sequence-first rnn": (lambda: nn.LSTM(3, 4), (16, 8, 3), 1),
     "sequence-first classifier": (lambda: recurrent(final_hidden), (16, 8), 1),

@@ -94,7 +94,7 @@ def _container(kind: type) -> _Container | None:
 
 
 def _attributes(obj: Any) -> Iterable[tuple[str, Any]]:
-    return vars(obj).items()
+    return list(vars(obj).items())
 
 
 def _fields(obj: Any) -> list[tuple[str, Any]]:
