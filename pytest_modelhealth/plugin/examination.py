@@ -16,7 +16,7 @@ from pytest_modelhealth.exam.hooks import register_builtins
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.filenames import file_name_of
 from pytest_modelhealth.health.health import Health
-from pytest_modelhealth.plugin import flags
+from pytest_modelhealth.plugin import flags, garbage
 from pytest_modelhealth.plugin.failures import FindingsError
 from pytest_modelhealth.plugin.marker import marked_options
 from pytest_modelhealth.report.result import Result, result_of
@@ -57,6 +57,7 @@ class Examination:
 
     def _run(self) -> Health:
         config = self._item.config
+        garbage.collect_if_due(config)
         register_builtins(config.pluginmanager)
         setting = Setting(
             hook=self._item.ihook,
@@ -88,6 +89,7 @@ class Examination:
 
             write_tensorboard(health.dump, folder)
         self.result = result_of(health._record, context.verdict)
+        garbage.leave(self._item.config, self.result["parameters"])
         return health
 
     def _given(self) -> dict[str, Any]:

@@ -59,7 +59,19 @@ def message_only(error: BaseException, node: pytest.Item | pytest.Collector) -> 
         lines, None, None, ReprFileLocation(shown, line, type(error).__name__), "long"
     )
     crash = ReprFileLocation(str(path), line, message)
-    return ExceptionChainRepr([(ReprTraceback([entry], None, "long"), crash, None)])
+    ours = (ReprTraceback([entry], None, "long"), crash, None)
+    return ExceptionChainRepr([*_cause_of(error, node), ours])
+
+
+def _cause_of(error: BaseException, node: pytest.Item | pytest.Collector) -> list[Any]:
+    """The traceback of the user's own error, if ours was raised from one."""
+    cause = error.__cause__
+    if cause is None or cause.__traceback__ is None or isinstance(cause, ModelHealthError):
+        return []
+    excinfo = pytest.ExceptionInfo.from_exception(cause)
+    _without_our_frames(excinfo)
+    frames, crash, _ = excinfo.getrepr(chain=False).chain[0]  # type: ignore[union-attr]
+    return [(frames, crash, "That led to:")]
 
 
 def _without_our_frames(excinfo: pytest.ExceptionInfo[BaseException]) -> None:

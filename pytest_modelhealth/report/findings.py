@@ -45,7 +45,7 @@ def finding_lines(finding: Finding, style: Style) -> list[str]:
     lines += _location_lines(finding, style)
     if finding.hint:
         lines += style.wrap(f"Likely cause: {finding.hint}", 2)
-    lines += _symptom_lines(finding.symptoms, style)
+    lines += _symptom_lines(finding, style)
     return lines + _side_by_side("If intended:", waiver(finding), " ", style)
 
 
@@ -92,10 +92,11 @@ def _side_by_side(label: str, code: str, gap: str, style: Style) -> list[str]:
     return [line] if len(line) <= style.width or not code else [f"  {label}", f"    {code}"]
 
 
-def _symptom_lines(symptoms: Sequence[Finding], style: Style) -> list[str]:
+def _symptom_lines(cause: Finding, style: Style) -> list[str]:
     layers_by_kind: dict[str, dict[str, None]] = {}
-    for symptom in symptoms:
-        layers_by_kind.setdefault(symptom.kind, {})[layer_name(symptom.layer)] = None
+    for symptom in cause.symptoms:
+        if (symptom.kind, symptom.layer) != (cause.kind, cause.layer):
+            layers_by_kind.setdefault(symptom.kind, {})[layer_name(symptom.layer)] = None
     effects = [
         f"{kind} in {listed(list(layers), style.cap(_SYMPTOM_LAYERS))}"
         for kind, layers in layers_by_kind.items()

@@ -45,8 +45,8 @@ def device_lines(tests: Mapping[str, tuple[str, Result]], style: Style) -> list[
         for (wanted, used), count in sorted(moves.items())
         if wanted.partition(":")[0] != used.partition(":")[0]
         for line in style.wrap(
-            f"{wanted} is not available: {counted(count, 'test')} ran on the {used.upper()} "
-            f"(device {used}) instead. --modelhealth-missing-device=skip|fail changes that."
+            f"{wanted} is missing: {counted(count, 'test')} ran on the {used.upper()} "
+            f"(--modelhealth-missing-device={used})."
         )
     ]
 
