@@ -40,7 +40,7 @@ def models(pretrained: bool) -> Iterator[tuple[str, Build]]:
 
 
 def never_used(model: torch.nn.Module, seed: int) -> set[str]:
-    """The parameters that the same call leaves with no gradient at all, in train and in eval mode."""
+    """The parameters that the same call gives no gradient, or zeros, in train and in eval mode."""
     feed = Feed(model, Options(seed=seed), "cpu", {})
     for tensor in model.parameters():  # so that no zero-initialised factor hides a gradient
         tensor.data += 0.01 * torch.randn_like(tensor)

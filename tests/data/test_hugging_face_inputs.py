@@ -55,6 +55,10 @@ MODELS = {
         lambda: hf.T5ForConditionalGeneration(hf.T5Config(**SEQ2SEQ, decoder_start_token_id=0)),
         "input_ids labels",
     ),
+    "no start token": (
+        lambda: hf.T5ForSequenceClassification(hf.T5Config(**SEQ2SEQ, decoder_start_token_id=None)),
+        "input_ids labels decoder_input_ids",
+    ),
     "vision": (lambda: hf.ViTForImageClassification(hf.ViTConfig(**VISION)), "pixel_values labels"),
     "audio": (wav2vec2, "input_values labels"),
     "dual encoder": (

@@ -45,11 +45,10 @@ def hf_inputs(model: nn.Module, placer: Placer, padded: bool) -> Guess | None:
         text = _text(core, vocab, rows, placer, ends=is_contrastive)
         if padded and "attention_mask" in forward.names:
             text |= _padding(text["input_ids"], config, placer)
-        if inputs and not is_contrastive and "pixel_values" not in forward.required:
-            return Guess(_with_images(model, text, inputs.get("pixel_values"), placer))
-        inputs = text | inputs
         if is_contrastive:
-            return Guess(inputs | {"return_loss": True}, batch_dim=None)
+            return Guess(text | inputs | {"return_loss": True}, batch_dim=None)
+        required = {name: inputs[name] for name in forward.required if name in inputs}
+        inputs = _with_images(model, text, inputs.get("pixel_values"), placer) or text | required
     return Guess(inputs) if inputs else None
 
 
@@ -84,10 +83,10 @@ def _padding(ids: Tensor, config: Any, placer: Placer) -> dict[str, Tensor]:
 
 def _with_images(
     model: nn.Module, text: dict[str, Tensor], images: Recipe | None, placer: Placer
-) -> dict[str, Any]:
-    """Text with an image in each row, in the first form that the model takes; else text alone."""
+) -> dict[str, Any] | None:
+    """Text with an image in each row, in the first form that the model takes."""
     if images is None:
-        return text
+        return None
     trial = Trial(model)
     pixels = placer.place(images, "inputs")
     placeholder = setting(pretrained_core(model).config, "image_token_id", "image_token_index")
@@ -105,7 +104,7 @@ def _with_images(
             inputs = candidate | {"pixel_values": form}
             if trial(inputs, len(pixels)).error is None:
                 return inputs
-    return text
+    return None
 
 
 def _image_tokens(trial: Trial, pixels: Tensor) -> int:

@@ -22,6 +22,13 @@ from pytest_modelhealth.spec.recipes import IGNORED
 _DECODER_LENGTH = 8
 _TRANSCRIPT_LENGTH = 4  # CTC needs fewer labels than frames
 _LANGUAGE_MODELS = ("MaskedLM", "CausalLM", "LMHead", "BertForPreTraining")
+_ROW_CLASSIFIERS = (
+    "SequenceClassification",
+    "ImageClassification",
+    "AudioClassification",
+    "VideoClassification",
+    "XVector",
+)
 _DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds")
 
 
@@ -39,7 +46,7 @@ def labels_for(
     if decodes and maker.needs_decoder_inputs(has_labels="labels" in extra):
         if _are_ids(targets) and "labels" in names and maker.can_shift():
             return {"labels": targets}
-        extra["decoder_input_ids"] = maker.decoder_ids(_DECODER_LENGTH)
+        extra["decoder_input_ids"] = maker.decoder_ids()
     return {name: value for name, value in extra.items() if name not in given}
 
 
@@ -73,7 +80,7 @@ class _Labels:
     def needs_decoder_inputs(self, has_labels: bool) -> bool:
         """A model with a head makes its decoder's inputs from its labels or its input ids."""
         is_seq2seq = getattr(self._config, "is_encoder_decoder", False)
-        if self._has("QuestionAnswering", "Classification") or (has_labels and self.can_shift()):
+        if (has_labels or self._decodes_its_input()) and self.can_shift():
             return False
         return is_seq2seq and vocabulary(self._config, "decoder") is not None
 
@@ -81,31 +88,38 @@ class _Labels:
         names = ("decoder_start_token_id", "pad_token_id")
         return all(getattr(self._config, name, None) is not None for name in names)
 
-    def decoder_ids(self, length: int) -> Tensor:
+    def decoder_ids(self) -> Tensor:
+        if self._decodes_its_input() and isinstance(self._ids, Tensor):
+            return self._ids
+        return self._ordinary(self._decoder_length())
+
+    def _decodes_its_input(self) -> bool:
+        return self._has("QuestionAnswering", "Classification")
+
+    def _decoder_length(self) -> int:
+        ids = self._given.get("decoder_input_ids", self._ids)
+        return _DECODER_LENGTH if ids is None else int(ids.shape[-1])
+
+    def _ordinary(self, length: int) -> Tensor:
         vocab = vocabulary(self._config, "decoder") or 2
         return ordinary_ids(self._config, vocab, (self._rows, length), self._draw)
 
     def _labels(self) -> Tensor | None:
         ids = self._ids
         if self._has("ForCTC"):
-            return self.decoder_ids(_TRANSCRIPT_LENGTH)
+            return self._ordinary(_TRANSCRIPT_LENGTH)
         if self._has("MultipleChoice") and ids is not None:
             return self._classes(ids.shape[1])
         if self._has("TokenClassification") and ids is not None:
             return self._unpadded(self._classes(self._config.num_labels, *ids.shape[1:]))
         if self._has("SemanticSegmentation") and "pixel_values" in self._given:
             return self._classes(self._config.num_labels, *self._given["pixel_values"].shape[-2:])
-        if self._has(
-            *(f"{kind}Classification" for kind in ("Sequence", "Image", "Audio", "Video"))
-        ):
+        if self._has(*_ROW_CLASSIFIERS):
             return self._row_labels()
         if not (self._core.can_generate() or self._has(*_LANGUAGE_MODELS)):
             return None
         if getattr(self._config, "is_encoder_decoder", False):
-            decoder_ids = self._given.get("decoder_input_ids")
-            return self.decoder_ids(
-                _DECODER_LENGTH if decoder_ids is None else decoder_ids.shape[1]
-            )
+            return self._ordinary(self._decoder_length())
         labels = None if ids is None else self._unpadded(ids)
         return labels if labels is not None and survives_shift(labels) else None
 

@@ -34,9 +34,11 @@ _MOST_RESIZED = 3
 
 def infer_inputs(model: nn.Module, placer: Placer, options: Options) -> Guess:
     padded = options.padding_mask is not None
-    if (guess := hf_inputs(model, placer, padded)) is not None:
-        return guess
     core, forward = unwrapped(model), Forward(model)
+    if (guess := hf_inputs(model, placer, padded)) is not None:
+        if missing := [name for name in forward.required if name not in guess.inputs]:
+            raise _cannot_infer(core, f"it also needs {', '.join(missing)}")
+        return guess
     if any(map(EDGES.search, forward.required[1:])) or _passes_messages(core):
         return _graph_guess(core)
     if options.batch_dim != 1 and (layout := evident_layout(core)) is not None:
