@@ -15,7 +15,7 @@ def is_available(name: str) -> bool:
         device = torch.device(name)
     except RuntimeError:
         raise ModelHealthError(
-            f"device={name!r} is not a device that torch knows. Use 'cpu', 'cuda', 'cuda:1' or 'mps'."
+            f"device={name!r} is unknown to torch. Use 'cpu', 'cuda', 'cuda:1' or 'mps'."
         ) from None
     if device.type == "cpu":
         return True

@@ -127,10 +127,14 @@ class Causes:
                 return starves or kind in ("collapsed-output", "vanishing-gradient")
             case "collapsed-output":
                 is_sudden = bool(cause.evidence.get("sudden"))
-                return is_zero or (is_sudden and is_near and kind == "vanishing-gradient")
+                return is_zero or (
+                    is_sudden and kind == "vanishing-gradient" and _same_loss(cause, effect)
+                )
             case "vanishing-gradient":
                 shuts = kind == "saturated-units" and is_near and cause.evidence.get("signal_fades")
-                hides = kind == "collapsed-output" and not (facts.get("sudden") and is_near)
+                hides = kind == "collapsed-output" and not (
+                    facts.get("sudden") and _same_loss(effect, cause)
+                )
                 return bool(shuts) or hides or is_zero or is_rounded or kind == "dead-units"
             case "saturated-units":
                 fades = kind == "vanishing-gradient" and is_near and not facts.get("signal_fades")
@@ -166,6 +170,11 @@ class Causes:
                 n for name in waiting if not nodes[name].parameters for n in nodes[name].inputs
             ]
         return False
+
+
+def _same_loss(collapse: Finding, vanishing: Finding) -> bool:
+    """Whether the samples merge for a reason of their own, not because the signal has faded."""
+    return collapse.layer == vanishing.layer or not vanishing.evidence.get("signal_fades")
 
 
 def _with_symptoms(cause: Finding, symptoms: list[Finding]) -> Finding:

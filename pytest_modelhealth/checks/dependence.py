@@ -17,7 +17,7 @@ _LEAKS = {
     ),
     "causal-leak": (
         "an output changes when later positions do",
-        "a causal mask that is missing or shifted, padding on both sides, or a reduction over time.",
+        "a causal mask that is missing or shifted, padding on both sides, or a mean over time.",
     ),
     "padding-leak": (
         "a real position's output changes when the padding does",
@@ -44,7 +44,7 @@ def leaks(evidence: Evidence) -> Iterator[Finding]:
             yield evidence.finding(
                 probe["kind"],
                 probe["layer"],
-                f"{message}, by {probe['change']:.2g} of its size, starting at {probe['operation']}",
+                f"{message}, by {probe['change']:.2g} of its size, from `{probe['operation']}` on",
                 hint,
                 step=evidence.indices[-1],
                 location=probe["location"],

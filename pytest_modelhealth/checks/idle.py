@@ -55,12 +55,18 @@ def _excuse(evidence: Evidence, one: Parameter, known: dict[str, Any], routed: s
         return "it feeds only an output that the loss does not use"
     if not routed.isdisjoint(lineage(one.name)):
         return "the router sent it nothing that the loss depends on"
-    owner = evidence.module_of(one.name)
-    if owner and len(one.shape) == 1 and evidence.was_measured(one.name, "grad"):
-        if any(evidence.ever_nonzero(m.name, "grad") for m in evidence.matrices_of(owner)):
-            if owner.is_leaf or not evidence.ever_nonzero(one.name, "weight"):
-                return "the gradient reaches its layer but cancels, as for a bias before a norm"
+    if _is_cancelled_bias(evidence, one):
+        return "the gradient reaches its layer but cancels, as for a bias before a norm"
     return ""
+
+
+def _is_cancelled_bias(evidence: Evidence, one: Parameter) -> bool:
+    """A vector with a gradient of exactly zero, in a leaf whose other parameters do learn."""
+    owner = evidence.module_of(one.name)
+    if not owner or not owner.is_leaf or len(one.shape) != 1:
+        return False
+    learns = any(evidence.ever_nonzero(name, "grad") for name in owner.parameters)
+    return learns and evidence.was_measured(one.name, "grad")
 
 
 def _may_wake(evidence: Evidence) -> bool:
@@ -120,22 +126,24 @@ def _findings(evidence: Evidence, site: Site, paths: list[str], count: int) -> I
     starved = [evidence.finding(KIND, path, "it gets no gradient") for path in paths]
     lost = f"{count} parameter{'s get' if count > 1 else ' gets'} no gradient"
     if cause == "cut":
-        message = f"{operation} cuts the graph, so {lost}"
+        message = f"`{operation}` cuts the graph, so {lost}"
         hint = "keep the tensor in the graph, or freeze those layers with requires_grad_(False)."
         yield evidence.finding(
             KIND, layer, message, hint, location=location, symptoms=starved, parameters=count
         )
         return
+    zero_input = evidence.first("abs_max", layer, "input") == 0
+    why = "its input is all zeros" if zero_input else f"`{operation}` passes back only zeros"
     yield evidence.finding(
         KIND,
         layer or paths[-1],
-        f"{operation} passes back only zeros, so {lost}",
+        f"{why}, so {lost}",
         "a factor that stays at zero, or an operation whose slope is zero, such as round.",
         location=location,
         symptoms=starved,
         parameters=count,
         zero=1,
-        zero_input=evidence.first("abs_max", layer, "input") == 0,
+        zero_input=zero_input,
     )
 
 

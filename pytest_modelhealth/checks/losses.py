@@ -109,7 +109,9 @@ def initial(evidence: Evidence) -> Iterator[Finding]:
         ratio, limit = call["value"] / chance, OVER_CHANCE if "chance" in call else OVER_TARGETS
         if not limit < ratio < math.inf:
             continue
-        message = f"the first loss is {call['value']:.3g}, {times(ratio)} the {chance:.3g} of a blind guess"
+        message = (
+            f"the first loss is {call['value']:.3g}, {times(ratio)} a blind guess's {chance:.3g}"
+        )
         head = _head(evidence, call)
         if call["rows"] < FEWEST_ROWS and ratio < 3 * limit:
             yield skip(kind, f"{call['rows']} targets are too few")

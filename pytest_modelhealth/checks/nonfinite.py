@@ -45,10 +45,10 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             reached = " and ".join(arrived[:2]) or "its update"
             yield _from_origin(evidence, step, origin or _guess(evidence, step, weight), reached)
             return
-        if updates := [tensor.owner for tensor in bad if tensor.role == "update"]:
-            if updates := [name for name in updates if _update_broke(evidence, step, name)]:
-                yield _from_optimizer(evidence, step, updates)
-                return
+        updated = [tensor.owner for tensor in bad if tensor.role == "update"]
+        if broken := [name for name in updated if _update_broke(evidence, step, name)]:
+            yield _from_optimizer(evidence, step, broken)
+            return
 
 
 def _row(evidence: Evidence, step: Step, owner: str, role: str, slot: int = 0) -> Any:

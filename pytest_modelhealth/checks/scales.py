@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from pytest_modelhealth.checks.evidence import Evidence, times
 from pytest_modelhealth.dump.finding import Finding
@@ -30,10 +30,11 @@ def vanishing(evidence: Evidence) -> Iterator[Finding]:
     found: list[str] = []
     for path in sorted(parts, key=len):
         is_whole = path in evidence.run.models
-        if (is_whole or path in evidence.nodes) and not any(is_under(path, one) for one in found):
-            if finding := _fading(evidence, parts[path], gradients, is_whole=is_whole):
-                found.append(path)
-                yield finding
+        if path not in evidence.nodes or any(is_under(path, one) for one in found):
+            continue
+        if finding := _fading(evidence, parts[path], gradients, is_whole=is_whole):
+            found.append(path)
+            yield finding
     if gradients and not found and evidence.probes("awake_gradients"):
         quiet = min(gradients, key=lambda name: evidence.largest("norm", name, "output_grad"))
         message = "its gradient is small at first, behind a zero-initialised factor or layer scale"
@@ -124,7 +125,7 @@ def _growing_signal(evidence: Evidence, chain: list[Node]) -> Finding | None:
     return evidence.finding(
         "exploding",
         culprit.name,
-        f"the signal grows {growth} from here, to a mean size of {levels[-1]:.3g} in {peak or 'the output'}",
+        f"the signal grows {growth} from here, to {levels[-1]:.3g} in {peak or 'the output'}",
         "weights or a factor that are far too large."
         if is_sudden
         else "weights that start without fan-in scaling, or a residual that is added twice.",
@@ -151,7 +152,7 @@ def _growing_gradient(evidence: Evidence, chain: list[Node]) -> Finding | None:
     levels = list(
         accumulate((evidence.first("norm", n.name, "output_grad") for n in backwards), max)
     )
-    jumps = [later / earlier for earlier, later in zip(levels, levels[1:], strict=False)]
+    jumps = [later / earlier for earlier, later in pairwise(levels)]
     return evidence.finding(
         "exploding",
         backwards[jumps.index(max(jumps))].name if jumps else layers[0].name,
@@ -166,9 +167,9 @@ def _growing_gradient(evidence: Evidence, chain: list[Node]) -> Finding | None:
 def steepest(
     evidence: Evidence, chain: list[Node], levels: list[float], start: float | None = None
 ) -> tuple[Node, bool]:
-    """The layer at which rising levels start to rise, and whether it alone makes most of the rise."""
+    """The layer at which the levels start to rise, and whether it makes most of the rise."""
     logs = [math.log(level) for level in (start or levels[0], *levels)]
-    rises = [after - before for before, after in zip(logs, logs[1:], strict=False)]
+    rises = [after - before for before, after in pairwise(logs)]
     largest = max(rises)
     is_sudden = largest > 0.6 * (logs[-1] - logs[0])
     steep = [

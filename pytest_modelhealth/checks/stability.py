@@ -40,7 +40,7 @@ def _jump(evidence: Evidence, losses: list[tuple[int, float]], limit: float) -> 
     scale = _scale(evidence, first)
     jump, overwrite = 1 + (peak - first) / scale, _update_ratio(evidence)
     broke = len(later) < len(losses) - 1
-    overwrites = limit == JUMP and overwrite > OVERWRITING and (jump > RISE or broke)
+    overwrites = limit == JUMP and OVERWRITING < overwrite < math.inf and (jump > RISE or broke)
     course = f"the loss goes from {first:.3g} to {peak:.3g}"
     if not overwrites and not (jump > limit and _model_moved(evidence, position)):
         return evidence.note(KIND, "optimizer", course, jump=jump) if jump > 1.1 else None

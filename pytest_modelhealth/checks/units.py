@@ -61,7 +61,7 @@ def saturated(evidence: Evidence) -> Iterator[Finding]:
         is_softmax = site["family"] == "one-hot"
         layer = site["layer"] if is_softmax else _layer(evidence, site)
         message = (
-            f"{site['share']:.0%} of the rows of {site['function']} put all their weight on one entry"
+            f"{site['function']} is one-hot in {site['share']:.0%} of its rows"
             if is_softmax
             else f"{site['function']} is saturated for {site['share']:.0%} of its inputs"
         )
@@ -119,7 +119,7 @@ def collapsed(evidence: Evidence) -> Iterator[Finding]:
             probe["layer"],
             "the prediction is the same for every sample"
             + (f"; the samples last differ before {operation}" if operation else ""),
-            "a norm or softmax over an axis of size 1, a factor of zero, or a signal that has faded."
+            "a norm or softmax over an axis of size 1, a factor of zero, or a faded signal."
             if operation
             else "the output does not depend on the input at all.",
             step=evidence.indices[-1],

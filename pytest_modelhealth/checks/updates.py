@@ -24,7 +24,7 @@ _FAULTS = {
     ),
     "rounded": (
         "it has a gradient, but each update rounds away",
-        "the step is below the spacing of the weights' dtype. Raise the rate, or keep float32 weights.",
+        "the step is below the spacing of its dtype. Raise the rate, or keep float32 weights.",
     ),
 }
 _EXCUSES = {

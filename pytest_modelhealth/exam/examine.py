@@ -91,7 +91,7 @@ def _build(factory: Any) -> Any:
             "a config path or a config mapping."
         )
     _require_no_arguments(factory)
-    with memory_guard():
+    with memory_guard(factory):
         model = factory()
     check_fits(model)
     return model

@@ -85,7 +85,7 @@ class Activations:
         for slot, tensor in enumerate(_slots(value)):
             seen = self._sight(tensor)
             self._enter_row(layer, role, slot, tensor, seen.row)
-            if role == "output" and tensor.requires_grad:
+            if role == "output" and tensor.requires_grad and seen.row >= 0:
                 self._await_gradient(tensor, seen, layer, slot)
 
     def _enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

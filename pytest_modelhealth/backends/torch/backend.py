@@ -20,7 +20,7 @@ def run(job: Job) -> Callable[[], Any]:
     __tracebackhide__ = True
     model, state = job.model, None
     if job.borrowed and _is_lazy(model):
-        model = copy.deepcopy(model)  # a materialised module cannot be made lazy again
+        model = _lazy_copy(model)
     elif job.borrowed:
         state = ModelState(model)
         state.copy_trainable()
@@ -36,7 +36,7 @@ def run(job: Job) -> Callable[[], Any]:
 def _train(model: nn.Module, job: Job, state: ModelState | None) -> Runner:
     __tracebackhide__ = True
     header = job.record.header
-    header.run.version, header.run.scheduled = str(torch.__version__), bool(job.options.scheduler)
+    header.run.version = str(torch.__version__)
     if any(tensor.device != torch.device(header.run.device) for tensor in _tensors(model)):
         model.to(header.run.device)
     model.train()
@@ -77,7 +77,8 @@ def _evaluate(runner: Runner, model: nn.Module, job: Job, *, now: bool) -> Calla
     hook.pytest_modelhealth_evaluation_start(model=model)
     prediction = prober.after_training()
     hook.pytest_modelhealth_evaluation_end(model=model, prediction=prediction)
-    return lambda: prediction
+    # If the eval pass raised, asking for the prediction raises that error again.
+    return prober.predict if prediction is None else lambda: prediction
 
 
 def _tensors(model: nn.Module) -> chain[torch.Tensor]:
@@ -86,6 +87,16 @@ def _tensors(model: nn.Module) -> chain[torch.Tensor]:
 
 def _is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, _tensors(model)))
+
+
+def _lazy_copy(model: nn.Module) -> nn.Module:
+    """A materialised module cannot be made lazy again, so the run gets a copy of it."""
+    buffers = {  # torch cannot copy these by itself
+        id(buffer): nn.parameter.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+        for buffer in model.buffers()
+        if nn.parameter.is_lazy(buffer)
+    }
+    return copy.deepcopy(model, buffers)
 
 
 def _set_dropout(model: nn.Module, rate: float) -> None:

@@ -69,6 +69,7 @@ class Runner:
         scheduler = self._options.scheduler
         self._scheduler = scheduler and scheduler_factory(scheduler)(self._optimizer)
         header = job.record.header
+        header.run.scheduled = self._scheduler is not None
         self._scaler = torch.amp.GradScaler(
             torch.device(header.run.device).type, enabled=self._options.precision == "fp16"
         )

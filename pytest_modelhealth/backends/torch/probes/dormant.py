@@ -1,6 +1,6 @@
 """Measures signal and gradient again with zero-initialised factors and layer scales switched on.
 
-Those start silent by design and wake with training, so only what stays silent after this is a fault.
+Those start silent by design and wake with training. Only what stays silent here is a fault.
 """
 
 from __future__ import annotations

@@ -41,9 +41,7 @@ _KEEP_VALUES = frozenset(
         "dropout",
     ]
 )
-_LEAVE_TORCH = frozenset(
-    ["item", "tolist", "numpy", "array", "float", "int", "bool", "index", "dlpack"]
-)
+LEAVE_TORCH = frozenset("item tolist numpy array float int bool index dlpack".split())
 
 
 @dataclass(eq=False)
@@ -106,7 +104,7 @@ class Flow:
     ) -> None:
         """`roots` holds the graph nodes that the inputs had before the call."""
         outputs = op.outputs(result)
-        if not outputs and op.name not in _LEAVE_TORCH:
+        if not outputs and op.name not in LEAVE_TORCH:
             return
         if op.name.endswith("_like") or op.name.startswith("new_"):
             inputs, roots = [], []

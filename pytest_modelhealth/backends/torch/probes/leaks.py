@@ -28,6 +28,13 @@ KINDS = ("batch-mixing", "causal-leak", "padding-leak")
 _CUTS = (0.5, 0.0, 1.0, 0.27, 0.77, 0.4, 0.65, 0.15)
 
 
+def unpromised(promises: Promises) -> dict[str, str]:
+    """The kinds that do not apply, each with the option that would make it apply."""
+    missing = promises.batch_dim is None, not promises.causal, promises.padding_mask is None
+    options = "batch_dim", "causal=True", "padding_mask"
+    return {kind: name for kind, name, off in zip(KINDS, options, missing, strict=True) if off}
+
+
 class Leaks:
     """The three promises, for one call whose undisturbed prediction is known."""
 
@@ -41,18 +48,12 @@ class Leaks:
         self.doubts: dict[str, tuple[Variant, float]] = {}
 
     def look(self) -> None:
-        promises = self._promises
-        for kind, promised, probe in (
-            ("batch-mixing", promises.batch_dim is not None, self._other_samples),
-            ("causal-leak", promises.causal, self._future),
-            ("padding-leak", promises.padding_mask is not None, self._padding),
-        ):
-            if promised and self._subject.wants(kind):
+        probes = self._other_samples, self._future, self._padding
+        for kind, probe in zip(KINDS, probes, strict=True):
+            if kind not in unpromised(self._promises) and self._subject.wants(kind):
                 with self._subject.measuring(kind):
-                    for variant, change in probe():
-                        if change > ROUNDING:
-                            self.doubts[kind] = variant, change
-                            break
+                    if doubt := next((one for one in probe() if one[1] > ROUNDING), None):
+                        self.doubts[kind] = doubt
 
     def locate(self) -> None:
         """Trace both batches, to name the first call that lets the change through."""
@@ -122,9 +123,7 @@ class Leaks:
     def _padding(self) -> Iterator[tuple[Variant, float]]:
         axes, real = self._real()
         if real.all() or not real.any():
-            raise CannotProbe(
-                "the batch has no padding" if real.all() else "the batch is all padding"
-            )
+            raise CannotProbe(f"the batch {'has no' if real.all() else 'is all'} padding")
         variant = positions_replaced(self._call, axes, ~real, real)
 
         def change_of(prediction: torch.Tensor) -> float:

@@ -11,7 +11,7 @@ import torch
 
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.layout import Weight
-from pytest_modelhealth.backends.torch.probes import dormant, evaluation, idle, symmetry
+from pytest_modelhealth.backends.torch.probes import dormant, evaluation, idle, leaks, symmetry
 from pytest_modelhealth.backends.torch.probes.calls import Stack
 from pytest_modelhealth.backends.torch.probes.origins import find_origin
 from pytest_modelhealth.backends.torch.probes.subject import CannotProbe, Promises, Replay, Subject
@@ -104,6 +104,9 @@ class Prober:
         subject, calls = self._subject, self._calls()
         if not self.is_active:
             return self.predict()
+        for kind, option in leaks.unpromised(subject.promises).items():
+            if kind in (subject.header.run.checks or ()):
+                subject.skip(f"it needs the option {option}", kind)
         outputs = []
         if self._broken:
             subject.skip("the run has NaN or Inf in it", *evaluation.KINDS)
@@ -134,10 +137,13 @@ class Prober:
 
     def trace_flow(self) -> None:
         """Fill in the data flow of a run that watched no pass."""
-        with suppress(CannotProbe), self._subject.trial("train") as trial:
-            with Watcher(self._subject, trial.stack, None).watching():
-                for call in self._calls():
-                    trial.forward(call)
+        with (
+            suppress(CannotProbe),
+            self._subject.trial("train") as trial,
+            Watcher(self._subject, trial.stack, None).watching(),
+        ):
+            for call in self._calls():
+                trial.forward(call)
         self._subject.header.revision += 1
 
     def _calls(self) -> list[ModelCall]:

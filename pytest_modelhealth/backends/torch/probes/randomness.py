@@ -96,10 +96,9 @@ def _cause(first: Trace, second: Trace, result: Event, *, may_branch: bool) -> t
     comparison = Comparison(first, second)
     origin = comparison.origin(result, relative_change)
     twin = comparison.twin(origin)
-    if may_branch and twin and twin.value is not None and origin.value is not None:
-        if origin.shape == twin.shape and not torch.equal(origin.value == 0, twin.value == 0):
-            return "mask", origin
-    return "sampling", origin
+    if not may_branch or twin is None or twin.value is None or origin.value is None:
+        return "sampling", origin
+    return "sampling" if torch.equal(origin.value == 0, twin.value == 0) else "mask", origin
 
 
 def explain_state(predict: Predictor, call: ModelCall, other: ModelCall, change: float) -> None:

@@ -98,9 +98,9 @@ class Subject:
         model = self.layout.model
         if self.layout.is_sharded:
             raise CannotProbe("a further pass of a sharded model would need every rank")
-        if mode != "eval" and any(isinstance(m, nn.SyncBatchNorm) for m in model.modules()):
-            if self.header.run.world_size > 1:
-                raise CannotProbe("a further pass through SyncBatchNorm would need every rank")
+        may_sync = mode != "eval" and self.header.run.world_size > 1
+        if may_sync and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
+            raise CannotProbe("a further pass through SyncBatchNorm would need every rank")
         was_training, random_state, state = model.training, RandomState(), ModelState(model)
         trial = Trial(self, state)
         try:
@@ -127,6 +127,7 @@ class Trial:
         self.subject = subject
         self.state = state
         self.stack = Stack(subject.layout)
+        self.seeded: RandomState  # as the latest pass started
 
     def forward(self, call: ModelCall, seed: int = 0) -> Any:
         """Make the call. Equal seeds draw equal random numbers."""

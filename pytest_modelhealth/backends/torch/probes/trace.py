@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from pytest_modelhealth.backends.torch.probes.calls import Op, Stack, TensorMap, seeing_calls
+from pytest_modelhealth.backends.torch.probes.flow import LEAVE_TORCH
 
 # How much a tensor changed where it should not have. None: that part of it cannot be told.
 Change = Callable[[torch.Tensor, torch.Tensor], float | None]
@@ -31,6 +32,7 @@ class Event:
     reads_input: bool
     value: torch.Tensor | None = None
     remark: Any = None
+    left_torch: bool = False  # as a number or an array, which may steer later calls
 
     def site(self) -> dict[str, Any]:
         return {"layer": self.layer, "location": self.location, "operation": self.name}
@@ -71,6 +73,8 @@ class Trace:
         reads_input = any(parent.reads_input for parent in parents) or any(
             tensor is argument for tensor in inputs for argument in given
         )
+        for parent in parents if op.name in LEAVE_TORCH else ():
+            parent.left_torch = True
         remark = self.remark(op, parents) if self.remark else None
         for output in op.outputs(result):
             self._counts[layer, op.name] += 1
@@ -122,9 +126,19 @@ class Comparison:
             unknown = [
                 parent for size, parent in changes if size is None and parent.layer != "loss"
             ]
-            if not changed and not unknown:
+            earlier = next(iter(changed or unknown), None) or self._steered_by(event)
+            if earlier is None:
                 return event
-            event = (changed or unknown)[0]
+            event = earlier
+
+    def _steered_by(self, event: Event) -> Event | None:
+        """A call that ran with another shape was told so by a value that left torch."""
+        twin = self.twin(event)
+        if twin is not None and twin.shape == event.shape:
+            return None
+        before = list(self._order)[: self._order[event]]
+        moved = (e for e in before if e.left_torch and self.change(e, relative_change) != 0)
+        return next((one for one in moved if one.layer == event.layer), None)
 
 
 def relative_change(first: torch.Tensor, second: torch.Tensor) -> float | None:

@@ -75,11 +75,10 @@ def one_sample_kept(call: ModelCall, axis: int) -> Variant:
     """Every sample becomes a copy of the middle one, which is a valid batch for any model."""
     tensors = per_sample(call, axis)
     size = tensors[0].shape[axis]
-    if any(
-        _links_rows(tensor, size) for tensor in dense_inputs(call) if len(tensors[0].shape) == 2
-    ):
-        if tensors[0].is_floating_point() and tensors[0].shape[1 - axis] != size:
-            raise CannotProbe("an input links the rows, as a graph's edges do")
+    main = main_input(call, axis)
+    is_table = main.ndim == 2 and main.is_floating_point() and main.shape != (size, size)
+    if is_table and any(_links_rows(tensor, size) for tensor in dense_inputs(call)):
+        raise CannotProbe("an input links the rows, as a graph's edges do")
     kept = size // 2
     copies = {id(t): t.narrow(axis, kept, 1).expand_as(t).contiguous() for t in tensors}
 

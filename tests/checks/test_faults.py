@@ -1,0 +1,500 @@
+"""Each fault gives exactly one finding, at its layer and line, and its mended twin gives none."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
+
+from pytest_modelhealth import examine
+from pytest_modelhealth.dump.finding import CHECK_KINDS
+from tests.support.parts import (
+    BATCH,
+    CLASSES,
+    WIDTH,
+    Apply,
+    chain,
+    classifier,
+    dense,
+    language_model,
+    padded,
+    regressor,
+    residual,
+)
+
+FAULTS = []
+
+
+def fault(kind, layer, line=None):
+    def register(build):
+        FAULTS.append(pytest.param(build, kind, layer, line, id=build.__name__))
+        return build
+
+    return register
+
+
+@fault("nonfinite", "odd", "torch.log(")
+def log_of_relu(bug):
+    return classifier(odd=Apply(lambda x: torch.log(x.relu() + (0 if bug else 1))))
+
+
+@fault("nonfinite", "odd", "torch.where(")
+def root_in_the_branch_not_taken(bug):
+    return classifier(odd=Apply(lambda x: torch.where(x > 0, (x if bug else x.abs()).sqrt(), x)))
+
+
+@fault("nonfinite", "odd", ".exp()")
+def softmax_by_hand_overflows(bug):
+    def weigh(x):
+        weights = (x * (300 if bug else 1)).exp()
+        return x + weights / weights.sum(-1, keepdim=True)
+
+    return classifier(odd=Apply(weigh))
+
+
+@fault("nonfinite", "loss", "p.log()")
+def entropy_of_a_zero(bug):
+    def loss(logits, targets):
+        p = logits.softmax(-1) * (torch.arange(CLASSES) >= bug)
+        return F.cross_entropy(logits, targets) + (p * p.log()).mean()
+
+    return classifier() | {"loss": loss}
+
+
+@fault("nonfinite", "")
+def missing_value_in_the_batch(bug):
+    options = classifier()
+    options["inputs"][3, 2] = torch.nan if bug else 0
+    return options
+
+
+@fault("nonfinite", "odd.gain")
+def weight_left_uninitialised(bug):
+    gain = nn.Parameter(torch.full((WIDTH,), torch.nan if bug else 1.0))
+    return classifier(odd=Apply(lambda x, m: x * m.gain, gain=gain))
+
+
+@fault("nonfinite", "odd", "torch.acos")
+def nan_inside_a_checkpoint(bug):
+    def angle(x):
+        return torch.acos(x.clamp(-1, 1) * (2 if bug else 0.5))
+
+    return classifier(odd=Apply(lambda x: checkpoint(angle, x, use_reentrant=False)))
+
+
+@fault("nonfinite", "odd", "x.sqrt()")
+def nan_that_the_loss_masks(bug):
+    options = regressor(odd=Apply(lambda x: x.sqrt() if bug else x))
+    return options | {"loss": lambda y, t: (y - t).abs().nan_to_num().mean()}
+
+
+@fault("no-gradient", "odd", "x.detach()")
+def detached(bug):
+    return classifier(odd=Apply(lambda x: x.detach().requires_grad_() if bug else x))
+
+
+@fault("no-gradient", "odd", ".numpy()")
+def through_numpy(bug):
+    return classifier(odd=Apply(lambda x: torch.from_numpy(x.detach().numpy() * 2) if bug else x))
+
+
+@fault("no-gradient", "odd", "m.inner(x)")
+def under_no_grad(bug):
+    def forward(x, m):
+        with torch.set_grad_enabled(not bug):
+            extra = m.inner(x)
+        return x + extra
+
+    return classifier(odd=Apply(forward, inner=chain(a=dense(), b=nn.GELU(), c=dense())))
+
+
+@fault("no-gradient", "odd", "x.round()")
+def rounded(bug):
+    return classifier(odd=Apply(lambda x: x.round() if bug else x + (x.round() - x).detach()))
+
+
+@fault("no-gradient", "odd.layers.2")
+def last_layer_left_out_of_the_loop(bug):
+    def forward(x, m):
+        for layer in m.layers[: 2 if bug else 3]:
+            x = x + layer(x).tanh()
+        return x
+
+    return classifier(odd=Apply(forward, layers=nn.ModuleList(dense() for _ in range(3))))
+
+
+@fault("no-gradient", "odd.norm")
+def result_dropped(bug):
+    def forward(x, m):
+        normed = m.norm(x)
+        return x if bug else normed
+
+    return classifier(odd=Apply(forward, norm=nn.LayerNorm(WIDTH)))
+
+
+@fault("no-gradient", "odd.extra")
+def used_only_in_eval_mode(bug):
+    return classifier(
+        odd=Apply(lambda x, m: x if m.training and bug else m.extra(x), extra=dense())
+    )
+
+
+@fault("no-gradient", "loss", "argmax")
+def loss_on_the_argmax(bug):
+    def loss(logits, targets):
+        guess = logits.argmax(-1).float() if bug else logits.softmax(-1) @ torch.arange(4.0)
+        return F.l1_loss(guess, targets.float())
+
+    return classifier() | {"loss": loss}
+
+
+@fault("no-gradient", "head")
+def all_zeros(bug):
+    zero = {"weight": 0, "bias": 0}
+    return classifier(
+        a=dense(**zero) if bug else dense(), b=nn.Tanh(), head=dense(outputs=CLASSES, **zero)
+    )
+
+
+@fault("unregistered", "odd.table", 'm.table["a"]')
+def plain_dict(bug):
+    table = (dict if bug else nn.ModuleDict)({"a": dense()})
+    return classifier(odd=Apply(lambda x, m: m.table["a"](x), table=table))
+
+
+@fault("unregistered", "odd.gain", "x * m.gain")
+def bare_tensor(bug):
+    gain = torch.ones(WIDTH, requires_grad=True)
+    return classifier(odd=Apply(lambda x, m: x * m.gain, gain=gain if bug else nn.Parameter(gain)))
+
+
+@fault("unregistered", "odd.gain", "x * m.gain")
+def parameter_scaled_after_wrapping(bug):
+    gain = nn.Parameter(torch.ones(WIDTH)) * 0.5 if bug else nn.Parameter(torch.ones(WIDTH) * 0.5)
+    return classifier(odd=Apply(lambda x, m: x * m.gain, gain=gain))
+
+
+@fault("unregistered", "odd")
+def layer_replaced_on_every_call(bug):
+    def forward(x, m):
+        if bug or m.inner is None:
+            m.inner = dense()
+        return m.inner(x)
+
+    return classifier(odd=Apply(forward, inner=None))
+
+
+@fault("not-updated", "stem")
+def left_out_of_the_optimizer(bug):
+    return classifier() | {
+        "optimizer": lambda m: torch.optim.SGD((m.head if bug else m).parameters(), 0.1)
+    }
+
+
+@fault("not-updated", "optimizer")
+def rate_of_zero(bug):
+    return classifier() | {
+        "optimizer": lambda m: torch.optim.Adam(m.parameters(), 1e-3 * (not bug))
+    }
+
+
+@fault("not-updated", "optimizer")
+def rate_below_the_spacing(bug):
+    rate = 1e-14 if bug else 1e-2
+    return classifier() | {"optimizer": lambda m: torch.optim.SGD(m.parameters(), rate)}
+
+
+@fault("vanishing-gradient", "odd.gate", "torch.sigmoid")
+def gate_shut(bug):
+    gated = Apply(lambda x, m: x * torch.sigmoid(m.gate(x) - 14 * bug), gate=dense())
+    return classifier(odd=gated, after=dense())
+
+
+@fault("vanishing-gradient", "odd")
+def tiny_factor(bug):
+    return classifier(odd=Apply(lambda x: x * (1e-7 if bug else 0.5)), after=dense())
+
+
+@fault("vanishing-gradient", "body")
+def deep_and_plain(bug):
+    blocks = [chain(a=dense(), b=nn.ReLU()) for _ in range(20)]
+    return classifier(body=nn.Sequential(*(blocks if bug else map(residual, blocks[:6]))))
+
+
+@fault("vanishing-gradient", "side.branch")
+def deep_sigmoids_in_a_branch(bug):
+    blocks = (chain(a=dense(), b=nn.Sigmoid()) for _ in range(10 if bug else 2))
+    return classifier(side=residual(nn.Sequential(*blocks)))
+
+
+@fault("exploding", "odd")
+def huge_factor(bug):
+    return classifier(odd=Apply(lambda x: x * (1e4 if bug else 2)), norm=nn.LayerNorm(WIDTH))
+
+
+@fault("exploding", "body")
+def unscaled_weights(bug):
+    blocks = (chain(a=dense(std=1.0 if bug else 0.2), b=nn.ReLU()) for _ in range(6))
+    return classifier(body=nn.Sequential(*blocks))
+
+
+@fault("exploding", "body")
+def batch_norms_with_no_residual(bug):
+    blocks = [chain(a=dense(), b=nn.BatchNorm1d(WIDTH), c=nn.ReLU()) for _ in range(80)]
+    return classifier(body=nn.Sequential(*(blocks if bug else blocks[:8])))
+
+
+@fault("dead-units", "odd.inner", "F.relu")
+def dead_plain_call(bug):
+    return classifier(odd=Apply(lambda x, m: F.relu(m.inner(x)), inner=dense(bias=-9 * bug)))
+
+
+@fault("dead-units", "side.branch.act")
+def dead_gelu_in_a_branch(bug):
+    return classifier(side=residual(chain(up=dense(bias=-10 * bug), act=nn.GELU(), down=dense())))
+
+
+@fault("dead-units", "act")
+def dead_behind_batch_norm(bug):
+    norm = nn.BatchNorm1d(WIDTH)
+    nn.init.constant_(norm.bias, -6 * bug)
+    return classifier(norm=norm, act=nn.ReLU(inplace=True), a=dense(bias=0), b=nn.ReLU(), c=dense())
+
+
+@fault("saturated-units", "act")
+def wide_weights_into_a_sigmoid(bug):
+    return classifier(wide=dense(std=10 if bug else 0.2), act=nn.Sigmoid())
+
+
+@fault("saturated-units", "odd", "scaled_dot_product")
+def fused_attention_too_sharp(bug):
+    def attend(x, m):
+        q, k, v = m.qkv(x).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=50 if bug else None)
+        return x + mixed.transpose(1, 2).flatten(2)
+
+    return language_model(odd=Apply(attend, qkv=dense(outputs=3 * WIDTH)))
+
+
+@fault("saturated-units", "odd.rnn")
+def raw_values_into_an_lstm(bug):
+    rnn = nn.LSTM(WIDTH, WIDTH, batch_first=True)
+    return language_model(odd=Apply(lambda x, m: m.rnn(x * (100 if bug else 1))[0], rnn=rnn))
+
+
+@fault("symmetric-init", "a")
+def constant_weights_with_dropout(bug):
+    start = {"weight": 0.03, "bias": 0} if bug else {}
+    return classifier(a=dense(**start), b=nn.Tanh(), c=nn.Dropout(0.2), d=dense(**start))
+
+
+@fault("symmetric-init", "a")
+def zeros_behind_a_sigmoid(bug):
+    zero = {"weight": 0, "bias": 0}
+    head = dense(outputs=CLASSES, **zero)
+    return classifier(a=dense(**zero) if bug else dense(), b=nn.Sigmoid(), head=head)
+
+
+@fault("collapsed-output", "odd", "x.mean")
+def mean_of_a_normalised_axis(bug):
+    mean = Apply(lambda x: 1 + x.mean(-1, keepdim=True).expand_as(x) if bug else x)
+    return classifier(norm=nn.LayerNorm(WIDTH, elementwise_affine=False), odd=mean)
+
+
+@fault("collapsed-output", "odd", "clamp")
+def clamped_out_of_range(bug):
+    return classifier(odd=Apply(lambda x: x.clamp(min=8 if bug else -8) / 8))
+
+
+@fault("batch-mixing", "odd", "x.mean(0)")
+def centred_over_the_batch(bug):
+    return classifier(odd=Apply(lambda x: x - x.mean(0).detach() if bug else x))
+
+
+@fault("batch-mixing", "odd", "x[:1]")
+def first_sample_for_all(bug):
+    return classifier(odd=Apply(lambda x: x + x[:1] if bug else x))
+
+
+@fault("batch-mixing", "odd")
+def batch_statistics_in_eval_mode(bug):
+    return classifier(odd=nn.BatchNorm1d(WIDTH, track_running_stats=not bug))
+
+
+@fault("batch-mixing", "odd.rnn")
+def recurrence_over_the_batch(bug):
+    rnn = nn.GRU(WIDTH, WIDTH, batch_first=not bug)
+    return language_model(odd=Apply(lambda x, m: m.rnn(x)[0], rnn=rnn))
+
+
+@fault("batch-mixing", "encoder")
+def sorted_and_not_restored(bug):
+    def encode(x, mask, m):
+        lengths, order = mask.sum(1).sort(descending=True)
+        final = m.rnn(pack_padded_sequence(x[order], lengths, batch_first=True))[1][0]
+        return final if bug else final[order.argsort()]
+
+    return padded(encode, rnn=nn.GRU(WIDTH, WIDTH))
+
+
+@fault("causal-leak", "odd", "x.roll")
+def shifted_the_wrong_way(bug):
+    return language_model(odd=Apply(lambda x: x + x.roll(-1, 1) if bug else x + x.cumsum(1) / 9))
+
+
+@fault("causal-leak", "odd", "scaled_dot_product")
+def mask_off_by_one(bug):
+    def attend(x):
+        visible = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril(int(bug))
+        return x + F.scaled_dot_product_attention(x / 4, x / 4, x, visible)
+
+    return language_model(odd=Apply(attend))
+
+
+@fault("causal-leak", "odd.norm")
+def normalised_over_time(bug):
+    norm = nn.GroupNorm(4, WIDTH) if bug else nn.Identity()
+    return language_model(odd=Apply(lambda x, m: m.norm(x.mT).mT, norm=norm))
+
+
+@fault("padding-leak", "encoder", "amax")
+def maximum_over_the_padding(bug):
+    def encode(x, mask):
+        return (x if bug else x.masked_fill(mask[..., None] == 0, -torch.inf)).amax(1)
+
+    return padded(encode)
+
+
+@fault("padding-leak", "encoder", "states[:, -1]")
+def last_position_is_padding(bug):
+    def encode(x, mask, m):
+        states = m.rnn(x)[0]
+        return states[:, -1] if bug else states[torch.arange(len(x)), mask.sum(1) - 1]
+
+    return padded(encode, rnn=nn.LSTM(WIDTH, WIDTH, batch_first=True))
+
+
+@fault("eval-nondeterminism", "odd", "torch.rand")
+def path_dropped_in_eval_mode(bug):
+    def forward(x, m):
+        kept = torch.rand(len(x), 1) > 0.02 if m.training or bug else 1
+        return x + kept * m.branch(x)
+
+    return classifier(odd=Apply(forward, branch=dense()))
+
+
+@fault("eval-nondeterminism", "odd")
+def layer_dropped_by_python(bug):
+    def forward(x, m):
+        return x if (m.training or bug) and random.random() < 0.3 else x + m.branch(x)
+
+    return classifier(odd=Apply(forward, branch=dense()))
+
+
+@fault("eval-nondeterminism", "odd")
+def mask_from_numpy(bug):
+    return classifier(odd=Apply(lambda x: x * torch.tensor(np.random.rand(*x.shape) > 0.2 * bug)))
+
+
+@fault("eval-nondeterminism", "odd")
+def dropout_in_a_plain_list(bug):
+    drops = (list if bug else nn.ModuleList)([nn.Dropout(0.1)])
+    return classifier(odd=Apply(lambda x, m: m.drops[0](x), drops=drops))
+
+
+@fault("eval-nondeterminism", "odd")
+def hidden_state_never_reset(bug):
+    def forward(x, m):
+        states, last = m.rnn(x, m.state if bug else None)
+        m.state = last.detach()
+        return states
+
+    return language_model(
+        odd=Apply(forward, rnn=nn.GRU(WIDTH, WIDTH, batch_first=True), state=None)
+    )
+
+
+@fault("loss-misuse", "loss", "F.nll_loss")
+def logits_into_nll(bug):
+    return classifier() | {"loss": lambda y, t: F.nll_loss(y if bug else y.log_softmax(1), t)}
+
+
+@fault("loss-misuse", "loss", "F.nll_loss")
+def log_softmax_over_the_batch(bug):
+    return classifier() | {"loss": lambda y, t: F.nll_loss(y.log_softmax(1 - bug), t)}
+
+
+@fault("loss-misuse", "loss", "F.kl_div")
+def probabilities_into_kl(bug):
+    def loss(y, t):
+        return F.kl_div(y.softmax(1) if bug else y.log_softmax(1), t, reduction="batchmean")
+
+    return classifier() | {"loss": loss, "targets": torch.randn(BATCH, CLASSES).softmax(1)}
+
+
+@fault("loss-misuse", "loss", "y.softmax")
+def softmax_before_a_hand_written_loss(bug):
+    def loss(y, t):
+        return -(y.softmax(1) if bug else y).log_softmax(1).gather(1, t[:, None]).mean()
+
+    return classifier() | {"loss": loss}
+
+
+@fault("loss-misuse", "loss")
+def column_against_row(bug):
+    return regressor() | {"targets": torch.randn(BATCH) if bug else torch.randn(BATCH, 1)}
+
+
+@fault("unstable-step", "optimizer")
+def rate_far_too_high(bug):
+    options = regressor(a=nn.ReLU(), b=dense(), c=nn.ReLU())
+    return options | {"optimizer": lambda m: torch.optim.SGD(m.parameters(), 5 if bug else 0.01)}
+
+
+@fault("unstable-step", "optimizer")
+def diverges_into_nan(bug):
+    options = regressor(b=dense(), c=dense(), d=dense())
+    return options | {"optimizer": lambda m: torch.optim.SGD(m.parameters(), 1e5 if bug else 0.01)}
+
+
+@fault("initial-loss", "head")
+def wide_regression_head(bug):
+    options = regressor(norm=nn.LayerNorm(WIDTH))
+    nn.init.normal_(options["model"].head.weight, std=2 if bug else 0.1)
+    return options
+
+
+@fault("initial-loss", "sharpen")
+def temperature_inverted(bug):
+    options = classifier(norm=nn.LayerNorm(WIDTH))
+    options["model"].add_module("sharpen", Apply(lambda x: x * (30 if bug else 1)))
+    return options
+
+
+def run(build, bug):
+    torch.manual_seed(0)
+    return examine(**build(bug))
+
+
+@pytest.mark.filterwarnings("ignore:Using a target size")
+@pytest.mark.parametrize(("build", "kind", "layer", "line"), FAULTS)
+def test_the_fault_is_one_finding_at_its_place(build, kind, layer, line):
+    findings = run(build, True).findings
+    assert [finding.kind for finding in findings] == [kind], findings
+    assert f"{findings[0].layer}.".startswith(f"{layer}."), findings
+    assert findings[0].hint
+    if line:
+        assert line in findings[0].source
+
+
+@pytest.mark.parametrize(("build", "kind", "layer", "line"), FAULTS)
+def test_the_mended_twin_is_quiet(build, kind, layer, line):
+    assert run(build, False).findings == ()
+
+
+def test_every_single_process_kind_is_planted():
+    assert {case.values[1] for case in FAULTS} == set(CHECK_KINDS) - {"rank-divergence"}

@@ -1,0 +1,312 @@
+"""What healthy models do that looks like a fault is at most a note."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from pytest_modelhealth import examine
+from tests.support.parts import (
+    BATCH,
+    CLASSES,
+    LENGTH,
+    WIDTH,
+    Apply,
+    chain,
+    classifier,
+    dense,
+    language_model,
+    padded,
+    regressor,
+    residual,
+)
+
+HEALTHY = []
+ZERO = {"weight": 0, "bias": 0}
+
+
+def healthy(note=None):
+    def register(build):
+        HEALTHY.append(pytest.param(build, note, id=build.__name__))
+        return build
+
+    return register
+
+
+def warm_up(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 10_000)
+
+
+def scaled(branch, start):
+    gain = nn.Parameter(torch.full((WIDTH,), start))
+    return Apply(lambda x, m: x + m.gain * m.branch(x), branch=branch, gain=gain)
+
+
+@healthy()
+def bias_before_batch_norm():
+    return classifier(norm=nn.BatchNorm1d(WIDTH))
+
+
+@healthy("no-gradient")
+def bias_under_a_balanced_loss():
+    signs = torch.tensor([[1.0], [-1.0]]).repeat(BATCH // 2, 1)
+    return regressor() | {"targets": signs, "loss": lambda y, t: (y * t).mean()}
+
+
+@healthy("no-gradient")
+def four_zero_factors_in_series():
+    def gated(x, m):
+        return x + m.gate(x) * m.branch(x)
+
+    branch = chain(inner=dense(), act=nn.GELU())
+    for _ in range(3):
+        branch = Apply(gated, gate=dense(**ZERO), branch=branch)
+    return classifier(body=branch, head=dense(outputs=CLASSES, **ZERO))
+
+
+@healthy()
+def zero_head_with_absent_classes():
+    return classifier(act=nn.ReLU(), head=dense(outputs=200, **ZERO))
+
+
+@healthy("no-gradient")
+def zero_head_in_one_step():
+    return classifier(head=dense(outputs=CLASSES, **ZERO)) | {"steps": 1}
+
+
+@healthy("not-updated")
+def rate_warming_up_from_zero():
+    options = classifier(norm=nn.LayerNorm(WIDTH), head=dense(outputs=CLASSES, **ZERO))
+    return options | {
+        "scheduler": warm_up,
+        "optimizer": lambda m: torch.optim.SGD(m.parameters(), 1e-3),
+    }
+
+
+@healthy("not-updated")
+def one_step_of_a_warm_up():
+    return classifier() | {"scheduler": warm_up, "steps": 1}
+
+
+@healthy()
+def layer_scale_on_the_first_branch():
+    options = classifier(a=scaled(chain(a=dense(), b=nn.GELU(), c=dense(), d=dense()), 1e-8))
+    options["model"].stem.requires_grad_(False)
+    return options | {"optimizer": lambda m: torch.optim.SGD(m.parameters(), 1e-4)}
+
+
+@healthy("no-gradient")
+def idle_experts():
+    def route(x, m):
+        weight, choice = m.router(x).softmax(-1).max(-1)
+        mixed = torch.zeros_like(x)
+        for index in choice.unique().tolist():
+            rows = choice == index
+            mixed[rows] = m.experts[index](x[rows]) * weight[rows, None]
+        return x + mixed
+
+    experts = nn.ModuleList(chain(a=dense(), b=nn.ReLU(), c=dense()) for _ in range(48))
+    return classifier(moe=Apply(route, router=dense(outputs=48), experts=experts))
+
+
+@healthy("no-gradient")
+def layer_drop():
+    def forward(x, m):
+        for layer in m.layers:
+            x = x if m.training and torch.rand(()) < 0.7 else x + layer(x).tanh()
+        return x
+
+    return classifier(body=Apply(forward, layers=nn.ModuleList(dense() for _ in range(8))))
+
+
+@healthy()
+def stochastic_depth_in_training():
+    def forward(x, m):
+        return x + m.branch(x) * (torch.rand(len(x), 1) > 0.5 if m.training else 0.5)
+
+    return classifier(body=Apply(forward, branch=dense()))
+
+
+@healthy()
+def infinite_masks():
+    def attend(x, m):
+        visible = torch.ones(LENGTH, LENGTH).tril()
+        return x + m.softmax(x @ x.mT / WIDTH + visible.log()) @ x
+
+    return language_model(attention=Apply(attend, softmax=nn.Softmax(-1)))
+
+
+@healthy()
+def masked_logits():
+    options = classifier() | {"targets": torch.randint(1, CLASSES, (BATCH,))}
+    options["model"].append(Apply(lambda x: x.masked_fill(torch.arange(CLASSES) == 0, -1e9)))
+    return options
+
+
+@healthy()
+def nan_that_is_removed():
+    return classifier(a=Apply(lambda x: x + x.detach().log().nan_to_num(0, 0, 0)))
+
+
+@healthy()
+def frozen_layers():
+    return classifier(frozen=dense().requires_grad_(False))
+
+
+@healthy()
+def straight_through_and_logging():
+    def quantise(x):
+        x.detach().abs().mean().item()
+        return x + (x.sign() - x).detach()
+
+    return classifier(quantise=Apply(quantise))
+
+
+@healthy("eval-nondeterminism")
+def sampling_in_eval_mode():
+    return classifier(latent=Apply(lambda x, m: x + torch.randn_like(x) * m.s(x).exp(), s=dense()))
+
+
+@healthy("eval-nondeterminism")
+def bernoulli_latents():
+    def sample(x):
+        odds = x.sigmoid()
+        return odds + (torch.bernoulli(odds) - odds).detach()
+
+    return classifier(latent=Apply(sample))
+
+
+@healthy("no-gradient")
+def output_that_the_loss_ignores():
+    options = classifier()
+    options["model"].append(Apply(lambda x, m: (x, m.extra(x)), extra=dense(CLASSES)))
+    return options | {"loss": lambda y, t: F.cross_entropy(y[0], t)}
+
+
+@healthy()
+def prior_bias_on_a_sigmoid():
+    options = classifier(head=dense(outputs=CLASSES, std=0.01, bias=-4.6))
+    options["model"].append(nn.Sigmoid())
+    targets = (torch.rand(BATCH, CLASSES) < 0.05).float()
+    return options | {"targets": targets, "loss": F.binary_cross_entropy}
+
+
+@healthy()
+def log_softmax_before_cross_entropy():
+    return classifier() | {"loss": lambda y, t: F.cross_entropy(y.log_softmax(1), t)}
+
+
+@healthy()
+def focal_loss():
+    def loss(y, t):
+        log_p = y.log_softmax(1)
+        return F.nll_loss((1 - log_p.exp()) ** 2 * log_p, t)
+
+    return classifier() | {"loss": loss}
+
+
+@healthy()
+def all_pairs_on_purpose():
+    def loss(y, t):
+        return (y[:, None, 0] - t[None, :, 0]).square().amin(1).mean()
+
+    return regressor() | {"loss": loss}
+
+
+@healthy()
+def large_inputs_into_a_norm():
+    options = classifier(norm=nn.LayerNorm(WIDTH))
+    return options | {"inputs": options["inputs"] * 1e6}
+
+
+@healthy()
+def large_targets():
+    return regressor() | {"targets": 1e4 + 1e3 * torch.randn(BATCH, 1)}
+
+
+@healthy()
+def learned_state_made_per_call():
+    return classifier(a=Apply(lambda x: x + torch.zeros(WIDTH, requires_grad=True)))
+
+
+@healthy()
+def cache_that_changes_nothing():
+    def forward(x, m):
+        m.last = x.detach()
+        return x
+
+    return classifier(a=Apply(forward, last=None))
+
+
+@healthy()
+def batch_as_long_as_the_sequence():
+    layer = nn.TransformerEncoderLayer(WIDTH, 2, 48, batch_first=True)
+    model = Apply(lambda x, mask, m: m.layer(x, mask), layer=layer)
+    mask = torch.ones(6, 6, dtype=torch.bool).triu(1)
+    return {"model": model, "inputs": (torch.randn(6, 6, WIDTH), mask), "causal": True}
+
+
+@healthy()
+def masked_mean():
+    return padded(lambda x, mask: (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+
+
+@healthy()
+def causal_convolution_with_channels_first():
+    model = Apply(lambda x, m: m.conv(F.pad(x, (2, 0))), conv=nn.Conv1d(3, 5, 3))
+    return {"model": model, "inputs": torch.randn(4, 3, 20), "causal": True}
+
+
+@healthy("dead-units")
+def few_units_off_by_chance():
+    squeeze = dense(outputs=2, std=1e-3)
+    squeeze.bias.data = torch.tensor([-0.1, -0.02])
+    return classifier(side=residual(chain(squeeze=squeeze, act=nn.ReLU(), excite=dense(2))))
+
+
+@healthy()
+def identity_initialisation():
+    layer = dense(bias=0)
+    nn.init.eye_(layer.weight)
+    return classifier(same=layer, act=nn.ReLU())
+
+
+@healthy("unstable-step")
+def loss_that_rises_a_little():
+    return classifier() | {
+        "optimizer": lambda m: torch.optim.SGD(m.parameters(), 0.2, maximize=True)
+    }
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(("build", "note"), HEALTHY)
+def test_no_finding(build, note, seed):
+    torch.manual_seed(seed)
+    health = examine(**build(), seed=seed)
+    assert health.findings == ()
+    assert not [reason for reason in health.skipped.values() if "raised" in reason]
+    if note:
+        assert note in {one.kind for one in health.notes}
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: x[:1],
+        lambda x: x[:, :1],
+        lambda x: x * 0,
+        lambda x: x[:1].expand_as(x),
+    ],
+    ids=["one sample", "one position", "all zeros", "repeated rows"],
+)
+def test_a_degenerate_batch_is_skipped_not_blamed(spoil):
+    torch.manual_seed(0)
+    model = chain(
+        stem=dense(6),
+        encoder=nn.TransformerEncoderLayer(WIDTH, 2, 48, batch_first=True),
+        rnn=Apply(lambda x, m: m.rnn(x)[0], rnn=nn.LSTM(WIDTH, WIDTH, batch_first=True)),
+        head=dense(outputs=CLASSES),
+    )
+    health = examine(model, inputs=spoil(torch.randn(4, 7, 6)))
+    assert health.findings == ()
+    assert health.skipped
