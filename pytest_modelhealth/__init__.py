@@ -32,12 +32,14 @@ if TYPE_CHECKING:
     from pytest_modelhealth.dump.watchpoints import Watchpoint as Watchpoint
     from pytest_modelhealth.errors import ModelHealthError as ModelHealthError
     from pytest_modelhealth.exam.examine import examine as examine
+    from pytest_modelhealth.exam.record import record as record
     from pytest_modelhealth.health.health import Health as Health
     from pytest_modelhealth.health.series import Series as Series
     from pytest_modelhealth.plugin.marker import model_health as model_health
 
 _HOMES = {
     "examine": "exam.examine",
+    "record": "exam.record",
     "set_dump": "backends.torch.keeping",
     "DumpAnalyzer": "dump.analyzer",
     "OperatorOverflowWatchpoint": "dump.rules",

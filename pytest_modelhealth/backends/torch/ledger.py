@@ -26,6 +26,7 @@ class Ledger:
         self.rows: list[int] = []
         self._values: list[tuple[int, int, NDArray[Any]]] = []  # entry, tensor id, value
         self._gradients: set[int] = set()
+        self._earlier: list[Rows] = []  # they follow the meter's rows, and count from the end
 
     def register(self, owner: str, role: str, slot: int, tensor: torch.Tensor) -> int:
         """The id of a tensor that is seen for the first time."""
@@ -44,6 +45,12 @@ class Ledger:
             self.ids.append(tensor_id)
             self.rows.append(row)
 
+    def enter_earlier(self, tensor_id: int, row: Rows, value: NDArray[Any] | None) -> None:
+        """Enter a row that the meter gave at an earlier read."""
+        self._earlier.append(row)
+        self.enter(tensor_id, 0, value)
+        self.rows[-1] = -len(self._earlier)
+
     def drop_since(self, mark: int) -> None:
         """Forget the entries made since `len(self.ids)` was `mark`."""
         del self.ids[mark:], self.rows[mark:]
@@ -53,6 +60,8 @@ class Ledger:
         self, table: Rows, loss_scale: float
     ) -> tuple[NDArray[np.int64], Rows, dict[int, NDArray[Any]]]:
         """The ids, rows and kept values of the step, given what the meter read."""
+        if self._earlier:
+            table, self._earlier = np.vstack([table, *reversed(self._earlier)]), []
         ids, groups = np.unique(np.array(self.ids, dtype=np.int64), return_inverse=True)
         rows = pool(table[self.rows], groups, len(ids))
         parts: dict[int, list[NDArray[Any]]] = {}

@@ -53,7 +53,7 @@ class Recorder:
         self.first_calls: dict[Layer, ModelCall] = {}
         self._keeping = Keeping(layout, keep)
         self._loss_rows: list[int] = []
-        self._optimizers: set[int] = set()
+        self._holdings: dict[int, set[int]] = {}  # the ids of each optimizer's parameters
         self._update: tuple[int, tuple[float, ...]] = (0, ())
 
     @contextmanager
@@ -81,14 +81,17 @@ class Recorder:
 
     def before_update(self, optimizer: torch.optim.Optimizer, index: int) -> None:
         """`index` numbers the optimizer. Parameters that none holds go with each of them."""
-        if index not in self._optimizers:
-            self._optimizers.add(index)
+        held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
+        if self._holdings.get(index) != held:
+            self._holdings[index] = held
             self.note_holdings(optimizer, index)
         self._keeping.update()
         rates = (group.get("lr") for group in optimizer.param_groups)
         self._update = index, tuple(float("nan" if rate is None else rate) for rate in rates)
         weights = self.layout.weights.values()
-        self.weights.before_update(w for w in weights if w.info.optimizer in (index, None))
+        self.weights.before_update(
+            w for w in weights if id(w.tensor) in held or w.info.optimizer is None
+        )
 
     def note_holdings(self, optimizer: torch.optim.Optimizer, index: int) -> None:
         by_id = {id(weight.tensor): weight.info for weight in self.layout.weights.values()}
@@ -98,17 +101,23 @@ class Recorder:
                     info.optimizer, info.group = index, number
         self.record.header.revision += 1
 
-    def after_update(self, step: int, loss_scale: float = 1.0) -> Chunk:
-        """Close the step and store it. This is the step's one transfer from the device."""
+    def after_update(self, step: int, loss_scale: float = 1.0, *, is_last: bool = True) -> Chunk:
+        """Close the step and store it. This is the step's one transfer from the device.
+
+        Unless it `is_last`, a further optimizer may still use the same graphs and gradients.
+        """
         self.weights.after_update()
         table = self.ledger.meter.read()
+        self.weights.forget_step(None if is_last else table)
         ids, rows, values = self.ledger.close(table, loss_scale)
         losses = statistic("mean", table[[row for row in self._loss_rows if row >= 0]])
         optimizer, rates = self._update
         chunk = Chunk(
             step, optimizer, ids, rows, sum(losses.tolist()) if len(losses) else None, rates
         )
-        self._end_step()
+        self._loss_rows.clear()
+        if is_last:
+            self.activations.end_step()
         self.record.store.append(self.record.header, chunk, values)
         return chunk
 
@@ -117,8 +126,5 @@ class Recorder:
         self.ledger.meter.read()
         self.ledger.drop_since(0)
         self.weights.forget_step()
-        self._end_step()
-
-    def _end_step(self) -> None:
         self._loss_rows.clear()
         self.activations.end_step()

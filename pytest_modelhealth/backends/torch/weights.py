@@ -13,6 +13,7 @@ from torch import nn
 from pytest_modelhealth.backends.torch.layout import Layout, Weight
 from pytest_modelhealth.backends.torch.ledger import Ledger, to_array
 from pytest_modelhealth.backends.torch.meter import local
+from pytest_modelhealth.dump.statistics import Rows
 
 
 class Weights:
@@ -22,7 +23,7 @@ class Weights:
         self._layout = layout
         self._ledger = ledger
         self._snapshots: dict[Weight, torch.Tensor] = {}
-        self._gradients: dict[Weight, tuple[int, NDArray[Any] | None]] = {}
+        self._gradients: dict[Weight, tuple[int | Rows, NDArray[Any] | None]] = {}
         self._before: dict[Weight, tuple[int, NDArray[Any] | None]] = {}
         self._last_updated: list[Weight] = []
 
@@ -64,10 +65,15 @@ class Weights:
                 change = to_array(weight.tensor) - to_array(snapshot) if weight.keep else None
                 self._enter(weight, "update", meter.add_difference(weight.tensor, snapshot), change)
                 self._last_updated.append(weight)
-        self.forget_step()
 
-    def forget_step(self) -> None:
-        self._gradients, self._before = {}, {}
+    def forget_step(self, table: Rows | None = None) -> None:
+        """Given what the meter read, the gradients of other optimizers' weights are kept."""
+        self._gradients = {
+            weight: (table[row] if isinstance(row, int) else row, value)
+            for weight, (row, value) in self._gradients.items()
+            if table is not None and weight not in self._before and _is_measured(row)
+        }
+        self._before = {}
 
     def release(self) -> None:
         self._snapshots.clear()
@@ -90,9 +96,18 @@ class Weights:
             old = self._snapshots[weight] = torch.empty_like(tensor)
         return old
 
-    def _enter(self, weight: Weight, role: str, row: int, value: NDArray[Any] | None) -> None:
+    def _enter(
+        self, weight: Weight, role: str, row: int | Rows, value: NDArray[Any] | None
+    ) -> None:
         tensor_id = weight.tensor_ids.get((role, 0))
         if tensor_id is None:
             tensor_id = self._ledger.register(weight.info.name, role, 0, weight.tensor)
             weight.tensor_ids[role, 0] = tensor_id
-        self._ledger.enter(tensor_id, row, value)
+        if isinstance(row, int):
+            self._ledger.enter(tensor_id, row, value)
+        else:
+            self._ledger.enter_earlier(tensor_id, row, value)
+
+
+def _is_measured(row: int | Rows) -> bool:
+    return not isinstance(row, int) or row >= 0

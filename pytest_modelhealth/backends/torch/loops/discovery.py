@@ -1,0 +1,154 @@
+"""Finds the models that a program trains, and the names that it has for them."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_modelhealth.backends.torch.layout import unwrapped
+from pytest_modelhealth.errors import ModelHealthError, did_you_mean
+
+_NOT_THE_PROGRAM = ("torch", "pytest_modelhealth", "_pytest", "pluggy")
+
+
+def parameter_ids(module: nn.Module) -> set[int]:
+    return set(map(id, module.parameters()))
+
+
+def variables() -> Iterator[tuple[str, Any]]:
+    """What the running code refers to by name, the outermost frame first."""
+    frames: list[FrameType] = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        package = str(frame.f_globals.get("__name__")).split(".")
+        if frames and package[:2] == ["pytest_modelhealth", "exam"]:
+            break  # we called the program, and what lies beyond is the test's
+        frames += [] if package[0] in _NOT_THE_PROGRAM else [frame]
+        frame = frame.f_back
+    for frame in reversed(frames):
+        used = [name for name in frame.f_code.co_names if name in frame.f_globals]
+        yield from ((name, value) for name, value in list(frame.f_locals.items()) if name != "self")
+        yield from ((name, frame.f_globals[name]) for name in used)
+
+
+def find_models(held: set[int], called: nn.Module | None, args: Any) -> list[nn.Module]:
+    """The top-most modules that hold these parameters. A parent need never be called."""
+    modules = [one for one in gc.get_objects() if _is_module(one) and "_modules" in vars(one)]
+    parents: dict[int, list[nn.Module]] = {}
+    for module in modules:
+        for child in module._modules.values():
+            parents.setdefault(id(child), []).append(module)
+    waiting = [one for one in modules if not held.isdisjoint(map(id, one._parameters.values()))]
+    seen, tops = set(map(id, waiting)), []
+    while waiting:
+        module = waiting.pop(0)
+        above = parents.get(id(module), [])
+        tops += [] if above else [module]
+        waiting += [one for one in above if id(one) not in seen]
+        seen.update(map(id, above))
+    takes_one_tensor = len(args) == 1 and isinstance(args[0], torch.Tensor)
+    named = _variable_names()
+    models = [
+        unwrapped(top) if top is called and takes_one_tensor else _past_criterion(top, named)
+        for top in tops
+    ]
+    return _distinct(models, held, called)
+
+
+def _past_criterion(module: nn.Module, named: dict[int, str]) -> nn.Module:
+    """The model inside a module that only adds a loss to it."""
+    module = unwrapped(module)
+    parameters = parameter_ids(module)
+    inner = [one for one in map(unwrapped, module.children()) if parameter_ids(one) == parameters]
+    if not inner or hasattr(module, "configure_optimizers"):
+        return module
+    is_criterion = isinstance(module, nn.modules.loss._Loss) or id(inner[0]) in named
+    return inner[0] if is_criterion else module
+
+
+def _distinct(models: list[nn.Module], held: set[int], called: nn.Module | None) -> list[nn.Module]:
+    """Leave out views of another model, such as a slice of a Sequential or a second wrapper."""
+
+    def claim(model: nn.Module) -> tuple[int, bool, int]:
+        is_called = called is not None and model is unwrapped(called)
+        parameters = parameter_ids(model)
+        return -len(parameters & held), not is_called, len(parameters)
+
+    chosen, covered = set(), set[int]()
+    for model in sorted(models, key=claim):
+        if not (parameters := parameter_ids(model) & held) <= covered:
+            chosen.add(id(model))
+            covered |= parameters
+    return list({id(model): model for model in models if id(model) in chosen}.values())
+
+
+def name_models(models: Iterable[nn.Module], taken: Iterable[str] = ()) -> dict[str, nn.Module]:
+    """Each goes by its variable, or else by its class."""
+    names, result, used = _variable_names(), {}, set(taken)
+    for model in map(unwrapped, models):
+        name = stem = names.get(id(model), type(model).__name__)
+        repeat = 1
+        while name in used:
+            repeat += 1
+            name = f"{stem}_{repeat}"
+        used.add(name)
+        result[name] = model
+    return result
+
+
+def pick(models: dict[str, nn.Module], component: str) -> dict[str, nn.Module]:
+    """The model with this variable, class or path. Empty if there is none."""
+    names = {id(value) for name, value in _named_modules() if name == component}
+    for name, model in models.items():
+        if component == name or id(model) in names:
+            return {name: model}
+    matches = {
+        name: model
+        for name, model in models.items()
+        if component in (cls.__name__ for cls in type(model).__mro__)
+    }
+    if len(matches) > 1:
+        raise ModelHealthError(
+            f"component={component!r} is the class of several models. "
+            f"Name one by its variable: {', '.join(matches)}."
+        )
+    parts = (
+        (component, part)
+        for model in models.values()
+        for path, part in model.named_modules()
+        if component in (path, type(part).__name__) or id(part) in names
+    )
+    return matches or dict([*parts][:1])
+
+
+def no_such_component(component: str, offered: dict[str, str]) -> ModelHealthError:
+    """`offered` maps each model's name to its class's."""
+    listed = ", ".join(f"{name} ({cls})" for name, cls in offered.items())
+    near = did_you_mean(component, {*offered, *offered.values()})
+    return ModelHealthError(
+        f"component={component!r} is no model that the program trains.{near} It trains {listed}."
+    )
+
+
+def _named_modules() -> Iterator[tuple[str, nn.Module]]:
+    for name, value in variables():
+        if _is_module(value) and "_modules" in vars(value) and name.isidentifier():
+            yield name, unwrapped(value)
+
+
+def _variable_names() -> dict[int, str]:
+    names: dict[int, str] = {}
+    for name, module in _named_modules():
+        names.setdefault(id(module), name)
+    return names
+
+
+def _is_module(value: object) -> bool:
+    # `isinstance` would ask lazy proxies for their class, and so wake them.
+    return issubclass(type(value), nn.Module)

@@ -1,0 +1,149 @@
+"""The models under recording: those that were given, or those that turn out to be trained."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from pytest_modelhealth.backends.locations import Locator
+from pytest_modelhealth.backends.torch.keeping import require_match
+from pytest_modelhealth.backends.torch.layout import Layout
+from pytest_modelhealth.backends.torch.loops import discovery
+from pytest_modelhealth.backends.torch.loops.discovery import parameter_ids
+from pytest_modelhealth.backends.torch.loops.roster import Roster
+from pytest_modelhealth.backends.torch.loops.tracked import WAITING, Tracked
+from pytest_modelhealth.dump.records import Record
+from pytest_modelhealth.errors import ArgumentError
+from pytest_modelhealth.spec.options import Options
+
+
+def given_models(model: Any) -> dict[str, nn.Module]:
+    """The models by name. With None there are none yet."""
+    if model is None:
+        return {}
+    is_mapping = isinstance(model, Mapping)
+    several = list(model.values()) if is_mapping else model
+    several = several if isinstance(several, list | tuple) else [model]
+    if not several or not all(isinstance(one, nn.Module) for one in several):
+        raise ArgumentError(
+            "record takes a torch.nn.Module, a list or mapping of them, or None to find them, "
+            f"not {model!r:.80}."
+        )
+    if not is_mapping:
+        return discovery.name_models(dict.fromkeys(several))
+    for name in model:
+        if not isinstance(name, str) or not name or not set(name).isdisjoint(".:*?"):
+            raise ArgumentError(f"{name!r:.80} cannot name a model. Use a word with no . : * or ?")
+    return dict(model)
+
+
+class Models:
+    """Nothing is laid out before its first training call, as a trainer may yet rebuild it."""
+
+    def __init__(
+        self,
+        options: Options,
+        roster: Roster,
+        root: Path,
+        open_record: Callable[[], Record],
+        before_pass: Callable[[], bool],
+    ) -> None:
+        self.tracked: list[Tracked] = []
+        self.passed_over: dict[str, str] = {}  # what `component` did not pick: name -> class
+        self._given = given_models(options.model)
+        self._options, self._roster, self._root = options, roster, root
+        self._open_record, self._before_pass = open_record, before_pass
+        self._examined: set[int] = set()  # parameters whose model has been looked for
+
+    def look(self, called: nn.Module | None = None, args: Any = ()) -> list[Tracked]:
+        """Start on the models that this call shows to be in training, and return them."""
+        found = self._given_if_called(called) if self._given else self._discover(called, args)
+        if found and (component := self._options.component):
+            self.passed_over |= {name: type(model).__name__ for name, model in found.items()}
+            found = {} if self.tracked else discovery.pick(found, component)
+        if len(found) == 1 and not self.tracked:
+            found = {"": next(iter(found.values()))}
+        return self._track(found)
+
+    def restart(self) -> None:
+        """Forget passes that were not training, and all that they taught of the models."""
+        header, found = self._open_record().header, {}
+        for one in self.tracked:
+            one.listen(False)
+            found[one.layout.root] = one.layout.model
+        for part in (header.nodes, header.parameters, header.tensors, header.probes):
+            part.clear()
+        header.run.input_shapes, header.run.precision = [], "fp32"
+        self.tracked.clear()
+        self._track(found)
+
+    def assign(self) -> None:
+        """Say which optimizers each model has, so that none is thought to have no optimizer."""
+        for one in self.tracked:
+            one.holders = self._roster.holding(one.parameter_ids())
+            waiting = set().union(*(holder.held for holder in one.holders))
+            for weight in one.layout.weights.values():
+                if weight.info.optimizer in (None, WAITING):
+                    weight.info.optimizer = WAITING if id(weight.tensor) in waiting else None
+
+    def require_component(self) -> None:
+        if self._options.component and self.passed_over and not self.tracked:
+            raise discovery.no_such_component(self._options.component, self.passed_over)
+
+    def _given_if_called(self, called: nn.Module | None) -> dict[str, nn.Module]:
+        if self.tracked or self.passed_over:
+            return {}
+        known = {id(part) for model in self._given.values() for part in model.modules()}
+        return {} if called is not None and id(called) not in known else self._given
+
+    def _discover(self, called: nn.Module | None, args: Any) -> dict[str, nn.Module]:
+        members = self._roster.alive()
+        in_use = set().union(*(one.held for one in members if one.is_ours or called is not None))
+        if called is not None:
+            in_use &= parameter_ids(called)
+        if in_use <= self._examined:
+            return {}
+        if len(members) > 1:
+            gc.collect()  # an optimizer that was thrown away trains nothing
+        # An optimizer from before the recording counts if the code names it and it is still unused.
+        named = {id(value) for _, value in discovery.variables()}
+        held = set().union(
+            *(
+                one.held
+                for one in self._roster.alive()
+                if one.is_ours
+                or not in_use.isdisjoint(one.held)
+                or (id(one.optimizer()) in named and one.is_unused)
+            )
+        )
+        held -= self._examined
+        self._examined |= held
+        known = {id(part) for one in self.tracked for part in one.layout.model.modules()}
+        models = [m for m in discovery.find_models(held, called, args) if id(m) not in known]
+        taken = self._open_record().header.nodes if self.tracked else ()
+        return discovery.name_models(models, taken)
+
+    def _track(self, found: dict[str, nn.Module]) -> list[Tracked]:
+        if not found:
+            return []
+        record, is_first = self._open_record(), not self.tracked
+        header = record.header
+        layouts = [
+            Layout(model, header, Locator(self._root, header), root)
+            for root, model in found.items()
+        ]
+        if is_first:
+            first = next(iter(layouts[0].weights.values()), None)
+            header.run.version = str(torch.__version__)
+            header.run.device = "cpu" if first is None else str(first.tensor.device)
+            if self._options.keep:
+                require_match(layouts[0], self._options.keep)
+        new = [Tracked(layout, record, self._options, self._before_pass) for layout in layouts]
+        self.tracked += new
+        self.assign()
+        return new

@@ -1,0 +1,228 @@
+"""One model of a user's loop: its recorder, its prober and the passes of the step in progress."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import DisableTorchFunction, _current_graph_task_id
+from torch.optim import Optimizer
+from torch.overrides import _pop_mode, _push_mode
+
+from pytest_modelhealth.backends.torch.intercept import Call, listening
+from pytest_modelhealth.backends.torch.layout import Layer, Layout, Weight
+from pytest_modelhealth.backends.torch.loops.passes import Autocast, Passes
+from pytest_modelhealth.backends.torch.loops.ranks import collectives_refused
+from pytest_modelhealth.backends.torch.loops.roster import Member
+from pytest_modelhealth.backends.torch.loops.taps import untapped
+from pytest_modelhealth.backends.torch.probes.prober import Prober
+from pytest_modelhealth.backends.torch.probes.subject import Promises
+from pytest_modelhealth.backends.torch.recorder import Recorder
+from pytest_modelhealth.dump.records import Chunk, Record
+from pytest_modelhealth.spec.options import Options
+
+WAITING = -1  # in `Parameter.optimizer`: held by one that has not stepped yet
+MOST_EVAL_PASSES = 64  # with no backward pass, before they are taken for validation
+_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+class Tracked:
+    """`before_pass` is told of each training call, and answers whether all models were reset."""
+
+    def __init__(
+        self, layout: Layout, record: Record, options: Options, before_pass: Callable[[], bool]
+    ) -> None:
+        self.layout = layout
+        self.recorder = Recorder(layout, record, options.keep)
+        promises = Promises(options.causal, options.padding_mask, options.batch_dim, options.output)
+        self.prober = Prober(self.recorder, promises, self._as_first_called)
+        self.holders: list[Member] = []
+        self.passes = Passes()
+        self.foreign_steps = 0  # of other models' optimizers, since the first of these passes
+        self.with_gradient: set[Weight] = set()  # of those whose optimizer has not stepped
+        self.is_updating = False
+        self.was_recorded = False
+        self._before_pass = before_pass
+        self._trainable = set(layout.trainable())
+        self._autocast: Autocast | None = None
+        self._listening: ExitStack | None = None
+        self._watching = ExitStack()
+        self._watched: Callable[[torch.Tensor], None] | None = None
+        self._inside = False
+        self._eval_mark: tuple[int, int] | None = None  # ledger entries and passes before eval mode
+        self._updated_by: set[int] = set()  # optimizers, since graphs were last let go
+        self._last_passes = Passes()
+
+    @property
+    def is_listening(self) -> bool:
+        return self._listening is not None
+
+    @property
+    def has_left_validation(self) -> bool:
+        """Whether passes in eval mode are pending, and no backward pass is going to follow."""
+        if self._eval_mark is None:
+            return False
+        too_many = self.passes.count - self._eval_mark[1] > MOST_EVAL_PASSES
+        return self.layout.model.training or too_many
+
+    @property
+    def has_training_passes(self) -> bool:
+        return bool(self.passes.count if self._eval_mark is None else self._eval_mark[1])
+
+    def parameter_ids(self) -> set[int]:
+        return {id(weight.tensor) for weight in self.layout.weights.values()}
+
+    def listen(self, wanted: bool) -> None:
+        if wanted and self._listening is None:
+            self._listening = ExitStack()
+            self._listening.enter_context(listening(self._listener))
+        elif not wanted and self._listening is not None:
+            self._watching.close()
+            self._listening.close()
+            self._listening = None
+            self.discard()
+
+    def refresh(self) -> None:
+        """A GAN freezes each half in turn, so what was once trainable stays so."""
+        self.layout.refresh()
+        self._trainable.update(self.layout.trainable())
+        for weight in self._trainable:
+            weight.info.trainable = True
+
+    def backward_done(self, losses: list[torch.Tensor]) -> None:
+        self._eval_mark = None
+        for loss in losses if self._watched else ():
+            self._watched(loss)  # type: ignore[misc]
+        self.recorder.weights.note_gradients()
+        if any(not holder.steps for holder in self.holders):
+            weights = self.layout.weights.values()
+            self.with_gradient.update(w for w in weights if w.tensor.grad is not None)
+
+    def before_update(self, optimizer: Optimizer, index: int) -> None:
+        self._watching.close()
+        self._watched, self.is_updating = None, True
+        with DisableTorchFunction():
+            if not self.recorder.weights.has_gradients:
+                self.recorder.weights.note_gradients()
+            self.recorder.before_update(optimizer, index)
+
+    def after_update(self, index: int, step: int, loss: torch.Tensor | None, scale: float) -> Chunk:
+        # Another optimizer of this model may yet send gradients through the same graph.
+        is_last = index in self._updated_by or len(self._updated_by) + 1 >= len(self.holders)
+        self._updated_by = set() if is_last else self._updated_by | {index}
+        with DisableTorchFunction():
+            if loss is not None:
+                self.recorder.note_loss(loss)
+            chunk = self.recorder.after_update(step, scale, is_last=is_last)
+        self.was_recorded = True
+        if self.passes.count:
+            self._last_passes = self.passes
+        self._next_step()
+        if self.prober.is_active:
+            with _probing():
+                self.prober.after_step(chunk, self._last_passes.replay(scale))
+        return chunk
+
+    def discard(self) -> None:
+        self.recorder.discard_step()
+        self._next_step()
+
+    def after_training(self) -> Any:
+        """Run the last probes on the live model, and return its prediction."""
+        with _probing():
+            if not self.prober.is_active:
+                if self.recorder.first_calls:
+                    with suppress(Exception):
+                        self.prober.trace_flow()
+                with suppress(Exception):
+                    return self.prober.predict()
+                return None
+            if self._last_passes.has_silent_part():
+                reason = "the model's parts are called one by one, and one passes back only zeros"
+                self.layout.header.skipped.setdefault("no-gradient", reason)
+            return self.prober.after_training()
+
+    def _next_step(self) -> None:
+        self.passes, self.foreign_steps = Passes(), 0
+        self.is_updating, self._eval_mark = False, None
+
+    def _as_first_called(self) -> AbstractContextManager[Any]:
+        return self._autocast() if self._autocast else nullcontext()
+
+    def _listener(self, call: Call) -> Call:
+        recorded, layers = self.recorder.activations.listener(call), self.layout.layers
+
+        def gated_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if id(module) not in layers or self.is_updating:
+                return call(module, *args, **kwargs)
+            if self._inside or _current_graph_task_id() != -1:
+                return recorded(module, *args, **kwargs)
+            is_training = torch.is_grad_enabled()
+            if is_training and (self._before_pass() or self._prepare()):
+                return nn.Module.__call__(module, *args, **kwargs)  # through the new listeners
+            self._inside = True
+            try:
+                if not is_training:
+                    return recorded(module, *args, **kwargs)
+                return self._pass(recorded, layers[id(module)], args, kwargs)
+            finally:
+                self._inside = False
+
+        return gated_call
+
+    def _prepare(self) -> bool:
+        """Drop what is not this step's. Returns whether watching has just begun."""
+        if self.has_left_validation and self._eval_mark:
+            entries, passes = self._eval_mark
+            self._eval_mark = None
+            self.recorder.ledger.drop_since(entries)
+            self.passes.drop_since(passes)
+            if not passes and not self.recorder.weights.has_gradients:
+                self.discard()
+        # As with a discriminator's pass in the generator's step.
+        if self.foreign_steps > (0 if self.passes.reached else 2):
+            self.discard()
+        if self.passes.reached:
+            self._watching.close()
+        if self._autocast is not None:
+            return False
+        run = self.layout.header.run
+        self._autocast = Autocast(torch.device(run.device).type)
+        run.precision = _PRECISIONS.get(self._autocast.dtype, run.precision)  # type: ignore[arg-type]
+        self._watched = self._watching.enter_context(self.prober.watching())
+        return True
+
+    def _pass(self, recorded: Call, layer: Layer, args: Any, kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        passes, kept = self.passes, None
+        if self._eval_mark is None and not self.layout.model.training:
+            self._eval_mark = len(self.recorder.ledger.ids), passes.count
+        if self.prober.is_active:
+            autocast = Autocast(torch.device(self.layout.header.run.device).type)
+            with DisableTorchFunction():
+                kept = passes.begin(layer, args, kwargs, autocast)
+        output = recorded(layer.module, *args, **kwargs)
+        with DisableTorchFunction():
+            passes.end(kept, output)
+        return output
+
+
+@contextmanager
+def _probing() -> Iterator[None]:
+    """Hide a probe from the loop's taps, from the other ranks and from other models' watchers."""
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    foreign = [one for one in modes if not type(one).__module__.startswith("pytest_modelhealth")]
+    for mode in foreign:
+        _push_mode(mode)
+    try:
+        with untapped(), collectives_refused(), torch.inference_mode(False):
+            yield
+    finally:
+        for _ in foreign:
+            _pop_mode()
+        for mode in modes:
+            _push_mode(mode)
