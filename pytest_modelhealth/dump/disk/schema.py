@@ -54,7 +54,7 @@ def _decoder(annotation: Any) -> _Decoder:
         return lambda data: origin(map(item, _expect(data, list)))
     if annotation is float:
         return lambda data: float(_expect(data, float, int))
-    if dataclasses.is_dataclass(annotation):
+    if hasattr(annotation, "__dataclass_fields__"):
         return _dataclass_decoder(annotation)
     return lambda data: _expect(data, annotation)
 
