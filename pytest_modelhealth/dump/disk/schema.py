@@ -44,8 +44,6 @@ def _decoder(annotation: Any) -> _Decoder:
         return lambda data: data
     if origin in (types.UnionType, typing.Union):
         return _union_decoder([_decoder(one) for one in arguments])
-    if origin is typing.Literal:
-        return _union_decoder([_decoder(type(one)) for one in arguments])
     if origin is dict:
         key, entry = arguments[0], _decoder(arguments[1])
         return lambda data: {key(name): entry(one) for name, one in _expect(data, dict).items()}
@@ -54,7 +52,7 @@ def _decoder(annotation: Any) -> _Decoder:
         return lambda data: origin(map(item, _expect(data, list)))
     if annotation is float:
         return lambda data: float(_expect(data, float, int))
-    if hasattr(annotation, "__dataclass_fields__"):
+    if dataclasses.is_dataclass(annotation):
         return _dataclass_decoder(annotation)
     return lambda data: _expect(data, annotation)
 
