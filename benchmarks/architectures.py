@@ -59,10 +59,10 @@ def is_confirmed(finding: Finding, unused: set[str]) -> bool:
     return finding.kind == "no-gradient" and under
 
 
-def sweep_one(name: str, build: Build, seed: int) -> str:
+def sweep_one(name: str, build: Build, seed: int, device: str) -> str:
     """Print what was found, and return the model's verdict."""
     try:
-        findings = examine(build, seed=seed).findings
+        findings = examine(build, seed=seed, device=device).findings
     except Exception as error:  # one crash must not end the sweep
         print(f"{name} (seed {seed}): raised {error!r:.300}", flush=True)
         return "raised"
@@ -81,6 +81,7 @@ def main() -> int:
     parser.add_argument("--match", nargs="+", default=[""], help="parts of a family or class name")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--pretrained", action="store_true", help="the full-size models instead")
+    parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     chosen = [
         (name, build)
@@ -92,7 +93,9 @@ def main() -> int:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
-    verdicts = Counter(sweep_one(*model, seed) for model in chosen for seed in args.seeds)
+    verdicts = Counter(
+        sweep_one(*model, seed, args.device) for model in chosen for seed in args.seeds
+    )
     totals = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
     print(f"{len(chosen)} models, {verdicts.total()} runs: {totals}")
     return 1 if verdicts["alarmed"] or verdicts["raised"] else 0

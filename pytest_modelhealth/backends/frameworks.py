@@ -14,4 +14,15 @@ def pytest_modelhealth_backend(model: object) -> Backend | None:
         from pytest_modelhealth.backends.torch.backend import run
 
         return run
+    if is_thincs(model):
+        from pytest_modelhealth.backends.thinc import backend
+
+        return backend.run
     return None
+
+
+def is_thincs(model: object) -> bool:
+    """Whether this is a Thinc model or a spaCy pipeline."""
+    homes = {"thinc.model": "Model", "spacy.language": "Language"}
+    loaded = (getattr(sys.modules.get(module), name, ()) for module, name in homes.items())
+    return isinstance(model, tuple(loaded))

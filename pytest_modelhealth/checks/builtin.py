@@ -60,7 +60,12 @@ def _results(evidence: Evidence) -> Iterator[Finding]:
     yield from broken
     is_void = any(one.step == evidence.indices[0] and one.layer != "optimizer" for one in broken)
     for kind, check in _OF_NUMBERS.items():
-        yield from [skip(kind, "the run has NaN or Inf in it")] if is_void else check(evidence)
+        if is_void:
+            yield skip(kind, "the run has NaN or Inf in it")
+        elif evidence.probes("magnified") and kind not in ("not-updated", "symmetric-init"):
+            yield skip(kind, "the inputs were made large on purpose")
+        else:
+            yield from check(evidence)
     for check in _OF_STRUCTURE:
         yield from check(evidence)
     for kind, reason in evidence.header.skipped.items():

@@ -55,7 +55,7 @@ class Causes:
                 if root(cause) is not effect and self._explains(cause, effect):
                     cause_of[id(effect)] = cause
                     break
-        symptoms = defaultdict(list)
+        symptoms: dict[int, list[Finding]] = defaultdict(list)
         for one in ordered:
             if id(one) in cause_of:
                 symptoms[id(root(one))] += [replace(one, symptoms=()), *one.symptoms]
@@ -105,7 +105,7 @@ class Causes:
                 return kind in ("eval-nondeterminism", "no-gradient", "not-updated") and is_near
             case "symmetric-init":
                 return kind in (*_OF_SCALE, *_OF_TRAINING, "exploding") or (
-                    kind == cause.kind and is_after and self._feeds(cause, effect)
+                    kind == cause.kind and is_after and self._are_linked(cause, effect)
                 )
             case "nonfinite":
                 return is_zero or is_rounded or (kind == "rank-divergence")
@@ -153,6 +153,11 @@ class Causes:
             return first.layer == second.layer or self._share_a_block(first.layer, second.layer)
         pairs = (first, second), (second, first)
         return any((b.layer and is_under(a.layer, b.layer)) or self._feeds(a, b) for a, b in pairs)
+
+    def _are_linked(self, first: Finding, second: Finding) -> bool:
+        """One feeds the other, or both read the same layer, as the halves of a gated unit do."""
+        one, other = (self._header.nodes.get(finding.layer) for finding in (first, second))
+        return self._feeds(first, second) or bool(one and other and one.inputs == other.inputs)
 
     def _share_a_block(self, first: str, second: str) -> bool:
         """One line serves every block of a stack, so it must also be the same block."""

@@ -75,6 +75,19 @@ class Evidence:
         ran = [node for node in self.nodes.values() if node.left is not None]
         return sorted(ran, key=lambda node: node.left or 0)
 
+    @cached_property
+    def depth_order(self) -> list[Node]:
+        """The running order less reused activations and dropouts, which have no one depth."""
+        return [
+            node
+            for node in self.running_order
+            if node.calls <= self._usual_calls or node.parameters
+        ]
+
+    @cached_property
+    def _usual_calls(self) -> int:
+        return min((node.calls for node in self.running_order), default=1)
+
     def matrices_of(self, node: Node) -> list[Parameter]:
         parameters = map(self.header.parameters.__getitem__, node.parameters)
         return [one for one in parameters if one.trainable and len(one.shape) > 1]
@@ -106,6 +119,8 @@ class Evidence:
     @cached_property
     def poor_batch(self) -> str | None:
         """Why the batch cannot show that a unit is never used."""
+        if self.probes("magnified"):
+            return "the inputs were made large on purpose"
         for batch in self.probes("batch"):
             if batch.get("constant"):
                 return "every value of the input is the same"

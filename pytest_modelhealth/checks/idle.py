@@ -41,7 +41,12 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 one.name
             ]
         else:
-            by_site[_site(known, is_zero)].append(one.name)
+            site = _site(known, is_zero)
+            if (
+                site[0] == "blocked"
+            ):  # zeros spread within a layer, so its first blocker stands for all
+                site = next((other for other in by_site if other[:2] == site[:2]), site)
+            by_site[site].append(one.name)
     for excuse, names in excused.items():
         yield from (evidence.note(KIND, path, excuse) for path in subtrees.covering(names))
     for site, names in by_site.items():
@@ -127,7 +132,7 @@ def _findings(evidence: Evidence, site: Site, paths: list[str], count: int) -> I
     lost = f"{count} parameter{'s get' if count > 1 else ' gets'} no gradient"
     if cause == "cut":
         message = f"`{operation}` cuts the graph, so {lost}"
-        hint = "keep the tensor in the graph, or freeze those layers with requires_grad_(False)."
+        hint = "a value is used without its gradient. To freeze layers, use requires_grad_(False)."
         yield evidence.finding(
             KIND, layer, message, hint, location=location, symptoms=starved, parameters=count
         )

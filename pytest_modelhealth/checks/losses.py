@@ -25,7 +25,7 @@ def misuse(evidence: Evidence) -> Iterator[Finding]:
     for call in evidence.probes("losses"):
         if (problem := _problem(call)) is None:
             continue
-        squash = next(iter(call["squashes"]), {})
+        squash: Call = next(iter(call["squashes"]), {})
         location = call["location"] or squash.get("location")
         location = location or (evidence.location_of(squash["layer"]) if squash else None)
         if (key := call["squashes"][-1]["location"] if squash else location) not in seen:
@@ -35,7 +35,7 @@ def misuse(evidence: Evidence) -> Iterator[Finding]:
             )
 
 
-def _numbers(call: Call) -> dict[str, float]:
+def _numbers(call: Call) -> dict[str, Any]:
     return {name: call[name] for name in ("min", "max", "sum_error", "classes") if name in call}
 
 
@@ -157,7 +157,7 @@ def _is_trained(evidence: Evidence, head: Node) -> bool:
 def _culprit(evidence: Evidence, head: Node) -> str:
     """The head, unless the signal is made large before it or after it."""
     given, output = (evidence.first("rms", head.name, role) for role in ("input", "output"))
-    chain = [node for node in evidence.running_order if node.model == head.model]
+    chain = [node for node in evidence.depth_order if node.model == head.model]
     learned, levels, data = signal_levels(evidence, chain)
     if output > 2.5 * given or not learned or levels[-1] < 2.5 * data:
         return head.name

@@ -23,7 +23,7 @@ FADED = 1e-3
 def vanishing(evidence: Evidence) -> Iterator[Finding]:
     gradients = _gradients(evidence)
     parts: dict[str, list[Node]] = defaultdict(list)
-    for node in evidence.running_order:
+    for node in evidence.depth_order:
         if node.name in gradients:
             for path in lineage(node.name):
                 parts[path].append(node)
@@ -44,7 +44,9 @@ def vanishing(evidence: Evidence) -> Iterator[Finding]:
 
 def _gradients(evidence: Evidence) -> dict[str, float]:
     """Each output's gradient norm at its best, weighed up where the output itself is large."""
-    awake = next((probe["norms"] for probe in evidence.probes("awake_gradients")), {})
+    awake: dict[str, float] = next(
+        (probe["norms"] for probe in evidence.probes("awake_gradients")), {}
+    )
     gradients = {}
     for node in evidence.running_order:
         norm = evidence.largest("norm", node.name, "output_grad")
@@ -91,7 +93,7 @@ def _fading(
 
 def exploding(evidence: Evidence) -> Iterator[Finding]:
     for root in evidence.run.models:
-        chain = [node for node in evidence.running_order if node.model == root]
+        chain = [node for node in evidence.depth_order if node.model == root]
         if finding := _growing_signal(evidence, chain) or _growing_gradient(evidence, chain):
             yield finding
 

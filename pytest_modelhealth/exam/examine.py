@@ -63,6 +63,10 @@ def resolve(given: Mapping[str, Any], setting: Setting) -> Options:
 
 def run(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
+    if options.train is not None:
+        from pytest_modelhealth.exam.training import run_training
+
+        return run_training(options, setting)
     hook = setting.hook
     device = options.device if is_available(options.device) else "cpu"
     with importable(options.user_dir, setting.root), current_device(device), seeded(options.seed):

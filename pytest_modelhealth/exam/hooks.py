@@ -20,6 +20,7 @@ _BUILT_IN = (
     "spec.config.lightning_cli",
     "spec.config.huggingface",
     "spec.config.basicts",
+    "spec.config.thinc",
     "backends.frameworks",
     "backends.torch.lightning",
     "checks.partial",

@@ -111,7 +111,7 @@ def _number(expected: str, accept: Callable[[float], bool], *, whole: bool = Fal
             raise _refuse(name, given, expected)
         if whole and not (isinstance(value, Integral) or float(value).is_integer()):
             raise _refuse(name, given, expected)
-        return math.trunc(value) if whole else float(value)
+        return int(math.trunc(value)) if whole else float(value)
 
     return parse
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from pytest_modelhealth import examine
+from pytest_modelhealth import examine, synthetic
 from tests.support.parts import (
     BATCH,
     CLASSES,
@@ -310,3 +310,10 @@ def test_a_degenerate_batch_is_skipped_not_blamed(spoil):
     health = examine(model, inputs=spoil(torch.randn(4, 7, 6)))
     assert health.findings == ()
     assert health.skipped
+
+
+def test_inputs_made_large_on_purpose_are_not_blamed():
+    inputs = synthetic.normal(BATCH, 12).at_edge("large")
+    health = examine(**classifier(act=nn.Tanh()) | {"inputs": inputs})
+    assert health.findings == ()
+    assert "large on purpose" in health.skipped["saturated-units"]

@@ -92,7 +92,7 @@ def _is_lazy(model: nn.Module) -> bool:
 def _lazy_copy(model: nn.Module) -> nn.Module:
     """A materialised module cannot be made lazy again, so the run gets a copy of it."""
     buffers = {  # torch cannot copy these by itself
-        id(buffer): nn.parameter.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+        id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-overload]
         for buffer in model.buffers()
         if nn.parameter.is_lazy(buffer)
     }

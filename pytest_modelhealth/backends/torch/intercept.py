@@ -27,7 +27,7 @@ def _install(listeners: list[Listener]) -> None:
     call = _plain_call
     for listener in listeners:
         call = listener(call)
-    nn.Module.__call__ = call
+    nn.Module.__call__ = call  # type: ignore[method-assign]
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay
 from pytest_modelhealth.backends.torch.recorder import Recorder
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec.config.optimizers import optimizer_factory, scheduler_factory
+from pytest_modelhealth.spec.recipes import recipes_in
 
 starts_user_code(__file__)
 
@@ -81,6 +82,8 @@ class Runner:
         promises = Promises(
             self._options.causal, feed.padding_mask, feed.batch_dim, self._options.output
         )
+        if any("large" in recipe.edges for recipe in recipes_in(self._options.inputs)):
+            header.probes["magnified"] = [{}]
         self.prober = Prober(self.recorder, promises, objective.autocast)
 
     def train(self) -> None:

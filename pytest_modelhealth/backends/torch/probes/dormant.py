@@ -31,6 +31,11 @@ def _switch_on(weights: list[Weight]) -> None:
     generator = torch.Generator().manual_seed(0)
     for weight in weights:
         data = weight.tensor.data
+        if weight.tensor is weight.owner.module._parameters.get("bias"):
+            weight.tensor.data = torch.zeros_like(
+                data
+            )  # it gates nothing, and would drown a signal
+            continue
         is_matrix = sum(size > 1 for size in data.shape) > 1
         scale = data[0].numel() ** -0.5 if is_matrix else 0.1
         weight.tensor.data = (scale * torch.randn(data.shape, generator=generator)).to(data)

@@ -144,7 +144,7 @@ class Leaks:
     def _with_padding_embedded_anew(
         self, variant: Variant, axes: tuple[int, int]
     ) -> torch.Tensor | None:
-        """Change the padding's vectors but not its ids, by which a model may find the last token."""
+        """Change the padding's vectors but not its ids, by which a model may find its end."""
         ids, replaced, embedded = main_input(self._call, 1), variant.replaced, False
         other_ids = main_input(variant.call, 1)
         assert replaced is not None

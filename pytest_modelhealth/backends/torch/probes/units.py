@@ -149,7 +149,7 @@ class Units:
 
     def _multi_head_attention(self, op: Op) -> None:
         query, key, heads, packed = op.args[0], op.args[1], op.args[4], op.args[5]
-        separate = op.kwargs.get("q_proj_weight"), op.kwargs.get("k_proj_weight")
+        separate: Any = op.kwargs.get("q_proj_weight"), op.kwargs.get("k_proj_weight")
         weights = separate if packed is None else packed.chunk(3)[:2]
         if not self._stack.frames or query.ndim != 3 or not weights[0].requires_grad:
             return
