@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pytest_modelhealth.checks import (
     dependence,
     idle,
     losses,
-    nonfinite,
+    ranks,
     scales,
     stability,
     units,
+    unstepped,
     updates,
 )
 from pytest_modelhealth.checks.evidence import Evidence, skip
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.ranks import whole
+from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.hookspecs import hookimpl
 
 if TYPE_CHECKING:
@@ -39,6 +41,7 @@ _OF_NUMBERS: dict[str, Check] = {
 _OF_STRUCTURE: tuple[Check, ...] = (
     idle.check,
     updates.unregistered,
+    unstepped.check,
     losses.misuse,
     dependence.leaks,
     dependence.nondeterminism,
@@ -51,13 +54,14 @@ def pytest_modelhealth_check(dump: DumpAnalyzer) -> list[Finding]:
     wanted = record.header.run.checks
     if wanted == []:
         return []
-    results = _results(Evidence(record))
+    results = _results(Evidence(record), dump._records)
     return [result for result in results if wanted is None or result.kind in wanted]
 
 
-def _results(evidence: Evidence) -> Iterator[Finding]:
-    broken = list(nonfinite.check(evidence))
+def _results(evidence: Evidence, records: Sequence[Record]) -> Iterator[Finding]:
+    broken = list(ranks.nonfinite_by_rank(evidence, records))
     yield from broken
+    yield from ranks.divergence(evidence, records)
     is_void = any(one.step == evidence.indices[0] and one.layer != "optimizer" for one in broken)
     for kind, check in _OF_NUMBERS.items():
         if is_void:

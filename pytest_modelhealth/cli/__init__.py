@@ -16,7 +16,11 @@ from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.report.style import Style
 
 _COMMANDS = [
+    "init",
+    "debug",
+    "run",
     "check",
+    "diff",
 ]
 
 

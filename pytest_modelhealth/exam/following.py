@@ -1,58 +1,150 @@
-"""What `record` and `train=` share. A child process imports this, so it needs no pluggy."""
+"""Follows a loop in this process. A child process imports this, so it must not need pluggy."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from pytest_modelhealth.backends.torch.loops import ranks
-from pytest_modelhealth.backends.torch.loops.session import Session
+from pytest_modelhealth.backends.torch.loops.session import PATIENCE, Session
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.dump.storage import FolderStore
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.exam.judging import close_record, open_record
 from pytest_modelhealth.spec.options import Options
+from pytest_modelhealth.spec.steps import Steps
+
+MOST_BACKWARD_PASSES = 2048  # with no step, before that is not taken for accumulation
 
 
-def open_part(options: Options, folder: Path | None, run_id: str | None) -> Record:
-    """This rank's record. It has a seed only if the caller sets one."""
-    record = open_record(options, None)
-    run = record.header.run
-    run.seed, (run.rank, run.world_size) = None, ranks.place()
-    if folder is not None:
-        record.store = FolderStore(folder, run.rank, run.world_size, run_id)
-    return record
+class StopTraining(SystemExit):
+    """Unwinds the program as `sys.exit(0)` would, past its `except Exception` clauses."""
 
 
-def close_session(session: Session, options: Options, *, probe: bool) -> None:
-    __tracebackhide__ = True
-    try:
-        session.finish(probe=probe)
-    finally:
-        run = session.record().header.run
-        if options.device == "cpu":  # nobody asked for one: the program chose
+class Follower:
+    """Records a loop from `start` to `close`, and lets it run on."""
+
+    def __init__(
+        self, options: Options, steps: Steps, root: Path, folder: Path | None, hook: Any = None
+    ) -> None:
+        self.options, self.folder = options, folder
+        self.session = Session(options, steps, root, self._open, hook, self._on_event)
+        self.is_closed = False
+
+    def start(self) -> None:
+        self.session.start()
+
+    def close(self, *, probe: bool = True) -> None:
+        __tracebackhide__ = True
+        if self.is_closed:
+            return
+        self.is_closed = True
+        try:
+            self.session.finish(probe=probe)
+        finally:
+            record = self.session.record()
+            self._describe(record)
+            close_record(record, self.options, saved=False)
+
+    def why_no_step(self) -> ModelHealthError | None:
+        """The error for a run in which nothing was recorded."""
+        session = self.session
+        if any(one.was_recorded for one in session.models.tracked):
+            return None
+        if error := session.models.missed_component():
+            return error
+        if session.lead:
+            cause = f"the loop ended after {session.lead} steps, before those that steps= asks for"
+        elif session.overflows:
+            cause = (
+                f"the loss scaler skipped all {session.overflows} steps as it searched for its "
+                "scale. Train for longer, or lower its init_scale"
+            )
+        elif session.roster.steps_made():
+            cause = (
+                "an optimizer steps, but not on the parameters of a torch.nn.Module that is "
+                "called. If it holds float32 copies of them, turn half precision off for this run"
+            )
+        elif passes := session.tally.backward_passes:
+            cause = f"the code called backward() {passes:,} times, but never optimizer.step()"
+        else:
+            cause = "the code never called backward() or the step() of a torch.optim.Optimizer"
+        return ModelHealthError(f"No optimizer step was recorded: {cause}.")
+
+    def _on_event(self) -> None:
+        """A backward pass or a step has ended."""
+
+    def _describe(self, record: Record) -> None:
+        run = record.header.run
+        if self.options.device == "cpu":  # nobody asked for one: the program chose
             run.requested_device = run.device
-        close_record(session.record(), options, saved=False)
+        run.seed = None
+
+    def _open(self) -> Record:
+        record = open_record(self.options, None)
+        run = record.header.run
+        run.precision, (run.rank, run.world_size) = "fp32", ranks.place()
+        run_id = self._join(run.rank, run.world_size)
+        if self.folder is not None:
+            record.store = FolderStore(self.folder, run.rank, run.world_size, run_id)
+        return record
+
+    def _join(self, rank: int, world_size: int) -> str | None:
+        """The run's name, which ranks share. They need a folder to meet in."""
+        if world_size == 1:
+            return None
+        run_id = ranks.shared_run_id(self.folder.name if self.folder else "")
+        self.folder = self.folder or ranks.meeting_place(run_id, removes=rank == 0)
+        return run_id
 
 
-def why_no_step(session: Session) -> ModelHealthError | None:
-    """The error for a run in which nothing was recorded."""
-    if any(one.was_recorded for one in session.models.tracked):
-        return None
-    try:
-        session.models.require_component()
-    except ModelHealthError as error:
-        return error
-    if session.lead:
-        cause = f"the loop ended after {session.lead} steps, before those that steps= asks for"
-    elif session.overflows:
-        cause = (
-            f"the loss scaler skipped all {session.overflows} steps as it searched for its scale. "
-            "Train for longer, or lower its init_scale"
-        )
-    elif session.roster.steps_made():
-        cause = "an optimizer steps, but on tensors that belong to no torch.nn.Module"
-    elif session.tally.backward_passes:
-        cause = "backward passes ran, but optimizer.step() was never called"
-    else:
-        cause = "the code never called backward() or the step() of a torch.optim.Optimizer"
-    return ModelHealthError(f"No optimizer step was recorded: {cause}.")
+class Stopper(Follower):
+    """Ends a seeded program after `options.steps` steps of each optimizer."""
+
+    def __init__(
+        self,
+        options: Options,
+        root: Path,
+        folder: Path | None,
+        hook: Any = None,
+        on_step: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(options, Steps(options.steps), root, folder, hook)
+        self.has_stopped = False
+        self._on_step = on_step
+
+    @property
+    def explains_errors(self) -> bool:
+        """Whether a fault was recorded that makes healthy code raise, as NaN does."""
+        return any(one.prober.explains_errors() for one in self.session.models.tracked)
+
+    def _on_event(self) -> None:
+        __tracebackhide__ = True
+        session = self.session
+        if passes := session.tally.backward_passes:
+            if passes >= MOST_BACKWARD_PASSES:
+                self.has_stopped = True
+                raise StopTraining
+            return
+        self._on_step()
+        in_vain = session.roster.steps_made() + session.overflows
+        if session.is_complete or (not session.lead and in_vain >= self._most_steps_in_vain):
+            self.has_stopped = True
+            self._stop()
+
+    @property
+    def _most_steps_in_vain(self) -> int:
+        return max(PATIENCE * self.options.steps, 100)
+
+    def _stop(self) -> None:
+        __tracebackhide__ = True
+        self.close()  # here, since a trainer dismantles its model on the way out
+        raise StopTraining
+
+    def _describe(self, record: Record) -> None:
+        super()._describe(record)
+        run, made = record.header.run, self.session.lead
+        run.seed, run.reinitialised = self.options.seed, self.session.models.were_built_here
+        if made < self.options.steps:
+            run.inferred["steps"] = f"{made}, as the program ended before {self.options.steps}"

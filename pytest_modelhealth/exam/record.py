@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import atexit
 import os
-import shutil
-import tempfile
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from pytest_modelhealth.backends.torch.loops import ranks
-from pytest_modelhealth.backends.torch.loops.session import Session
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
 from pytest_modelhealth.dump.finding import CHECK_KINDS, Verdict
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
 from pytest_modelhealth.exam import patience
-from pytest_modelhealth.exam.following import close_session, open_part, why_no_step
+from pytest_modelhealth.exam.following import Follower
 from pytest_modelhealth.exam.hooks import standalone_hook
 from pytest_modelhealth.exam.judging import conclude
 from pytest_modelhealth.health.health import Health
@@ -56,41 +52,42 @@ def record(
     if to is not None and not isinstance(to, str | os.PathLike):
         raise ArgumentError(f"to={to!r:.80} is not valid: to must be the path of a folder.")
     folder = None if to is None else Path(os.path.realpath(to))
-    return Recording(Options(model=model, **validated(options)), folder, Steps(steps))
+    settings = Options(model=model, **validated(options))
+    hook = standalone_hook()
+    return Recording(Follower(settings, Steps(steps), Path.cwd(), folder, hook), hook)
 
 
 class Recording:
     """What `record` returns. Read `health` and `dump` after its block."""
 
-    def __init__(self, options: Options, folder: Path | None, steps: Steps) -> None:
-        self._options, self._folder, self._hook = options, folder, standalone_hook()
-        self._session: Session | None = Session(options, steps, Path.cwd(), self._open, self._hook)
+    def __init__(self, follower: Follower, hook: Any) -> None:
+        self._follower: Follower | None = follower
+        self._options, self._hook = follower.options, hook
         self._record: Record | None = None
+        self._folder: Path | None = None
         self._prediction: Any = None
         self._no_step: ModelHealthError | None = None
         self._has_started = False
 
     def __enter__(self) -> Recording:
-        if self._has_started or self._session is None:
+        if self._has_started or self._follower is None:
             raise ModelHealthError("A recording runs once. Call record again for another block.")
         self._has_started = True
-        self._session.start()
+        self._follower.start()
         return self
 
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         __tracebackhide__ = True
-        session, self._session = self._session, None
-        if session is None:
+        follower, self._follower = self._follower, None  # and with it, the model
+        if follower is None:
             return
-        try:
-            close_session(session, self._options, probe=error is None)
-        except ModelHealthError:
-            if error is None:
-                raise
-        self._record, self._prediction = session.record(), session.prediction
-        self._no_step = why_no_step(session)
+        # The loop's own error is the one to show.
+        with nullcontext() if error is None else suppress(ModelHealthError):
+            follower.close(probe=error is None)
+            self._record, self._folder = follower.session.record(), follower.folder
+            self._prediction, self._no_step = follower.session.prediction, follower.why_no_step()
 
     @cached_property
     def dump(self) -> DumpAnalyzer:
@@ -124,16 +121,3 @@ class Recording:
             elsewhere = Verdict(skipped=dict.fromkeys(CHECK_KINDS, "only rank 0 reports"))
             return Health(dump, elsewhere, predict)
         return conclude(dump, self._options, self._hook, predict)
-
-    def _open(self) -> Record:
-        rank, world_size = ranks.place()
-        run_id = (
-            ranks.shared_run_id(self._folder.name if self._folder else "")
-            if world_size > 1
-            else None
-        )
-        if run_id and self._folder is None:
-            self._folder = Path(tempfile.gettempdir(), f"modelhealth-{run_id}")
-            if rank == 0:
-                atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
-        return open_part(self._options, self._folder, run_id)

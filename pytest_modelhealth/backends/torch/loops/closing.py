@@ -11,6 +11,8 @@ from pytest_modelhealth.backends.torch.layout import Weight
 from pytest_modelhealth.backends.torch.loops.tracked import WAITING, Tracked
 from pytest_modelhealth.backends.torch.meter import local
 from pytest_modelhealth.backends.torch.probes import evaluation
+from pytest_modelhealth.dump.names import lineage
+from pytest_modelhealth.dump.records import Header
 
 if TYPE_CHECKING:
     from pytest_modelhealth.backends.torch.loops.session import Session
@@ -54,7 +56,16 @@ def conclude(session: Session, hook: Any, *, probe: bool) -> Any:
         if hook:
             model, prediction = one.layout.model, predictions[-1]
             hook.pytest_modelhealth_evaluation_end(model=model, prediction=prediction)
+    if len(session.models.tracked) > 1:
+        _blame_models(session.record().header)
     return predictions[0] if predictions else None
+
+
+def _blame_models(header: Header) -> None:
+    """With several models, a cut between them is better named by the one that it starves."""
+    for facts in header.probes.get("idle", ()):
+        if (cut := facts.get("cut")) and cut["layer"] == "loss":
+            cut["layer"] = next(p for p in lineage(facts["parameter"]) if p in header.run.models)
 
 
 def _note_untrained(one: Tracked, lead: int) -> None:

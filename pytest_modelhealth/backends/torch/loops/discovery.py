@@ -37,9 +37,13 @@ def variables() -> Iterator[tuple[str, Any]]:
         yield from ((name, frame.f_globals[name]) for name in used)
 
 
+def live_modules() -> list[nn.Module]:
+    return [one for one in gc.get_objects() if _is_module(one)]
+
+
 def find_models(held: set[int], called: nn.Module | None, args: Any) -> list[nn.Module]:
     """The top-most modules that hold these parameters. A parent need never be called."""
-    modules = [one for one in gc.get_objects() if _is_module(one) and "_modules" in vars(one)]
+    modules = live_modules()
     parents: dict[int, list[nn.Module]] = {}
     for module in modules:
         for child in module._modules.values():
@@ -138,7 +142,7 @@ def no_such_component(component: str, offered: dict[str, str]) -> ModelHealthErr
 
 def _named_modules() -> Iterator[tuple[str, nn.Module]]:
     for name, value in variables():
-        if _is_module(value) and "_modules" in vars(value) and name.isidentifier():
+        if _is_module(value) and name.isidentifier():
             yield name, unwrapped(value)
 
 
@@ -151,4 +155,4 @@ def _variable_names() -> dict[int, str]:
 
 def _is_module(value: object) -> bool:
     # `isinstance` would ask lazy proxies for their class, and so wake them.
-    return issubclass(type(value), nn.Module)
+    return issubclass(type(value), nn.Module) and "_modules" in vars(value)

@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from pytest_modelhealth.backends.torch.loops.discovery import parameter_ids
 from pytest_modelhealth.backends.torch.loops.roster import Roster
 from pytest_modelhealth.backends.torch.loops.tracked import WAITING, Tracked
 from pytest_modelhealth.dump.records import Record
-from pytest_modelhealth.errors import ArgumentError
+from pytest_modelhealth.errors import ArgumentError, ModelHealthError
 from pytest_modelhealth.spec.options import Options
 
 
@@ -58,6 +59,9 @@ class Models:
         self._given = given_models(options.model)
         self._options, self._roster, self._root = options, roster, root
         self._open_record, self._before_pass = open_record, before_pass
+        self._older = WeakValueDictionary(
+            {id(one): one for one in discovery.live_modules()} if callable(options.train) else {}
+        )
         self._examined: set[int] = set()  # parameters whose model has been looked for
 
     def look(self, called: nn.Module | None = None, args: Any = ()) -> list[Tracked]:
@@ -91,9 +95,15 @@ class Models:
                 if weight.info.optimizer in (None, WAITING):
                     weight.info.optimizer = WAITING if id(weight.tensor) in waiting else None
 
-    def require_component(self) -> None:
+    def missed_component(self) -> ModelHealthError | None:
         if self._options.component and self.passed_over and not self.tracked:
-            raise discovery.no_such_component(self._options.component, self.passed_over)
+            return discovery.no_such_component(self._options.component, self.passed_over)
+        return None
+
+    @property
+    def were_built_here(self) -> bool:
+        """Whether the weights were drawn during the recording, and so under its seed."""
+        return not any(self._older.get(id(one.layout.model)) is not None for one in self.tracked)
 
     def _given_if_called(self, called: nn.Module | None) -> dict[str, nn.Module]:
         if self.tracked or self.passed_over:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -38,6 +42,14 @@ def shared_run_id(purpose: str) -> str:
         return f"{os.getppid()}-{attempt}"
     store = dist.distributed_c10d._get_default_store()
     return store.compare_set(f"modelhealth/{purpose}/{attempt}", "", os.urandom(8).hex()).decode()
+
+
+def meeting_place(run_id: str, *, removes: bool) -> Path:
+    """A temporary dump folder for the ranks of one machine. One of them removes it at exit."""
+    folder = Path(tempfile.gettempdir(), f"modelhealth-{run_id}")
+    if removes:
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 @contextmanager

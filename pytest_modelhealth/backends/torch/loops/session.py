@@ -115,6 +115,7 @@ class Session:
         if member.index is None and not member.steps:
             self._look()
             self._refresh()
+            self._arm()
         self._updating = self._updated_by(member)
         if self._updating and member.steps in self._steps:
             self._has_trained = True
@@ -226,7 +227,6 @@ class Session:
         for one in self.models.tracked:
             one.refresh()
         self.models.assign()
-        self._arm()
 
     def _before_pass(self) -> bool:
         tracked = self.models.tracked

@@ -1,0 +1,1 @@
+"""Records a command line: the launching side, and the side that runs in its processes."""

@@ -1,0 +1,94 @@
+"""Says what went wrong with a command, from how it ended and what its processes left."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import signal
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.exam import patience
+from pytest_modelhealth.exam.command.exchange import Exchange, Outcome
+
+_TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 2**16, 40, 300
+_NAMED_RANKS = 4
+_ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+# In a traceback, and behind torchrun's "[rank1]: " too.
+_OUR_FRAMES = re.compile(
+    r'^(.*)File ".*\Wsite\Wpytest_modelhealth\W.*\n(?:\1  .*\n)*', re.MULTILINE
+)
+
+
+def problem(exchange: Exchange, status: int | None, silent_for: float | None) -> str | None:
+    """None if the dump can be judged. `silent_for` is the time limit, if that ran out."""
+    outcomes = exchange.outcomes()
+    has_all = bool(outcomes) and len(outcomes) >= outcomes[0].world_size
+    refusal = next((one.refusal for one in outcomes if one.refusal and not one.raised), None)
+    if exchange.is_settled() or (has_all and any(one.is_explained for one in outcomes)):
+        return refusal
+    if silent_for is not None:
+        return (
+            f"The command made no optimizer step for {silent_for:g} s, and was stopped. "
+            f"{patience.ADVICE}"
+        )
+    if status:
+        crash = f"The command {_ending(status)} before it had made its steps."
+        is_usage = refusal and not refusal.startswith("No optimizer step")
+        return refusal if is_usage else " ".join([crash, *_by_rank(outcomes)])
+    if refusal or (has_all and exchange.has_claims()):
+        return refusal
+    if exchange.has_claims():
+        return " ".join(["A process of the command died as it trained.", *_by_rank(outcomes)])
+    if exchange.progress() is None:
+        return (
+            "No optimizer step was recorded: the command ended, and no Python in it imported "
+            "torch. The recorder is loaded through PYTHONPATH, so python -I, -E or -S, a container "
+            "or another machine hides a program from it."
+        )
+    return "No optimizer step was recorded: the command ended without training."
+
+
+def _ending(status: int) -> str:
+    with suppress(ValueError):
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"failed with exit status {status}"
+
+
+def _by_rank(outcomes: list[Outcome]) -> list[str]:
+    raised = [one for one in outcomes if one.raised][:_NAMED_RANKS]
+    return [
+        f"{f'Rank {one.rank}' if one.world_size > 1 else 'It'} raised "
+        f"{str(one.raised).strip().splitlines()[0]:.200}"
+        for one in raised
+    ]
+
+
+def remains(exchange: Exchange, folder: Path, *, is_kept: bool) -> str:
+    """Where the finished steps are. Those of a distributed run are worth keeping unasked."""
+    if not exchange.has_claims():
+        return ""
+    try:
+        dump = DumpAnalyzer(folder)
+    except ModelHealthError:
+        return ""
+    is_distributed = dump._records[0].header.run.world_size > 1
+    if not dump.get_iterations() or not (is_kept or is_distributed):
+        return (dump.partial or "") if is_distributed else ""
+    if not is_kept:
+        folder = Path(shutil.move(folder, tempfile.mkdtemp(prefix="modelhealth-partial-")))
+    return f"{dump.partial or ''} The finished steps are in {folder}".lstrip()
+
+
+def end_of(output: Path) -> str:
+    """The last lines, as a terminal would show them after progress bars have redrawn."""
+    with output.open("rb") as file:
+        file.seek(max(0, output.stat().st_size - _TAIL_BYTES))
+        text = _ESCAPES.sub("", file.read(_TAIL_BYTES).decode(errors="replace"))
+    text = _OUR_FRAMES.sub("", text)
+    lines = [line.rstrip().rpartition("\r")[2][:_LINE_LENGTH] for line in text.split("\n")]
+    shown = [f"  {line}" for line in lines if line][-_TAIL_LINES:]
+    return "\n".join(shown) or "  (it printed nothing)"
