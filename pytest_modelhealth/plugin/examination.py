@@ -11,12 +11,13 @@ from typing import Any
 import pytest
 
 from pytest_modelhealth.errors import MissingDeviceError
+from pytest_modelhealth.exam.debugging import Debugger
 from pytest_modelhealth.exam.examine import resolve, run
 from pytest_modelhealth.exam.hooks import register_builtins
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.filenames import file_name_of
 from pytest_modelhealth.health.health import Health
-from pytest_modelhealth.plugin import flags, garbage
+from pytest_modelhealth.plugin import flags, garbage, stops
 from pytest_modelhealth.plugin.failures import FindingsError
 from pytest_modelhealth.plugin.marker import marked_options
 from pytest_modelhealth.report.result import Result, result_of
@@ -29,6 +30,7 @@ class Examination:
         self._item = item
         self._from_fixtures = from_fixtures
         self._seed: int | None = None
+        self._debugger: Debugger | None = None
         self._health: Health | None = None
         self._error: BaseException | None = None
         self.result: Result | None = None
@@ -40,6 +42,8 @@ class Examination:
         if self._health is None:
             try:
                 self._health = self._conclude(self._run())
+                if self._debugger:
+                    self._debugger.stop(self._health)
             except BaseException as error:
                 self._error = error
                 raise
@@ -73,7 +77,8 @@ class Examination:
                 raise pytest.skip.Exception(str(error), _use_item_location=True) from None
             raise
         self._seed = options.seed
-        return run(options, setting)
+        self._debugger = stops.debugger_for(config, options, setting)
+        return self._debugger.run() if self._debugger else run(options, setting)
 
     def _conclude(self, health: Health) -> Health:
         """The one place where a finished run becomes the test's verdict and its result.

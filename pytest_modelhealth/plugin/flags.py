@@ -7,6 +7,8 @@ from typing import Any
 
 import pytest
 
+from pytest_modelhealth.plugin import stops
+
 _RUN_OPTIONS = {
     "seed": "the seed of weights and synthetic data",
     "steps": "the number of training steps",
@@ -41,11 +43,13 @@ def add(parser: pytest.Parser) -> None:
         metavar="DIR",
         help="Write each test's statistics as TensorBoard events in a folder under DIR.",
     )
+    stops.add_flags(group)
 
 
 def check(config: pytest.Config) -> None:
     """Refuse a bad flag or ini value before any model is built."""
     missing_device(config)
+    stops.check(config)
     for prefix, given in [
         ("--modelhealth-", command_line(config)),
         ("The ini key modelhealth_", ini_defaults(config)),

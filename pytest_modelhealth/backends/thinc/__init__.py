@@ -1,0 +1,1 @@
+"""Trains and records Thinc models and spaCy components."""

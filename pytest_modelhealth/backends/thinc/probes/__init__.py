@@ -1,0 +1,1 @@
+"""Further passes that write the same entries into the dump as the torch probes do."""

@@ -1,0 +1,162 @@
+"""Backward passes that show why a gradient is missing or faint, and which units are copies."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
+from pytest_modelhealth.backends.thinc.layout import Layer, Weight
+from pytest_modelhealth.backends.thinc.probes.subject import Subject, switch_on
+from pytest_modelhealth.backends.thinc.values import Array, as_tensor, floats_in, map_floats
+from pytest_modelhealth.backends.torch.probes.symmetry import DOUBTFUL_SHARE, Copies
+from pytest_modelhealth.dump.names import is_under, lineage
+
+
+@dataclass
+class _Backward:
+    """What each layer's backprop got and gave in one pass."""
+
+    squares: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # of its dY
+    blockers: list[Layer] = field(default_factory=list)  # gave only zeros for a real gradient
+    read_floats: set[Layer] = field(default_factory=set)
+
+
+def _backward(subject: Subject, push: Callable[[Any], Any] | None = None) -> _Backward:
+    """`push` changes the gradient that the loss hands to the model."""
+    seen, depth = _Backward(), 0
+
+    def listener(call: Call) -> Call:
+        def watched(model: Any, X: Any, is_train: bool) -> tuple[Any, Backprop]:
+            nonlocal depth
+            if (layer := subject.layout.layers.get(id(model))) is None:
+                return call(model, X, is_train)
+            if floats_in(X):
+                seen.read_floats.add(layer)
+            if push is not None and "dropout_rate" in model.attrs:
+                model.attrs["dropout_rate"] = 0.0  # a mask would tell equal units apart
+            depth += 1
+            Y, backprop = call(model, X, is_train)
+            depth -= 1
+            is_outermost = not depth
+
+            def passed(dY: Any) -> Any:
+                dY = map_floats(push, dY) if push and is_outermost else dY
+                seen.squares[layer.name] += (square := _square(dY))
+                dX = backprop(dY)
+                if square and layer in seen.read_floats and not _square(dX):
+                    seen.blockers.append(layer)
+                return dX
+
+            return Y, passed
+
+        return watched
+
+    subject.layout.clear_gradients()
+    with listening(listener):
+        subject.objective.learn()
+    return seen
+
+
+def _square(value: Any) -> float:
+    return sum(float(np.square(array, dtype=np.float64).sum()) for array in floats_in(value))
+
+
+def has_gradient(weight: Weight) -> bool:
+    return (gradient := weight.param.gradient()) is not None and bool(gradient.any())
+
+
+def explain_idle(subject: Subject, idle: list[Weight]) -> None:
+    """Switch on the zero weights that training would move, then see what still gets no gradient."""
+    asleep = set(subject.dormant)
+    with subject.trial():
+        while True:
+            seen = _backward(subject)
+            for weight in filter(has_gradient, idle):
+                subject.note("idle", parameter=weight.name, woken_by="further steps")
+            idle = [weight for weight in idle if not has_gradient(weight)]
+            moving = [w for w in subject.dormant if w in asleep and has_gradient(w)]
+            if not idle or not moving:
+                break
+            switch_on(moving)
+            asleep.difference_update(moving)
+        for weight in idle:
+            subject.note("idle", parameter=weight.name, **_obstacle(subject, weight, seen))
+
+
+def _obstacle(subject: Subject, weight: Weight, seen: _Backward) -> dict[str, Any]:
+    nodes, owner = subject.layout.header.nodes, weight.owner
+
+    def site(path: str, operation: str) -> dict[str, Any]:
+        place = nodes[path].definition or nodes[path].location
+        return {"layer": path, "location": place, "operation": operation}
+
+    cut = {"producer": owner.name, "reaches_loss": True}
+    if seen.squares.get(owner.name):
+        if weight.param.gradient() is None:
+            return {"cut": site(owner.name, "its backprop calls no inc_grad, which") | cut}
+        return {}
+    caller = next((path for path in lineage(owner.name) if path in seen.squares), owner.name)
+    if caller != owner.name and owner.node.left is not None and nodes[caller].definition:
+        return {"cut": site(caller, "its backprop leaves out a child's, which") | cut}
+    after = _downstream(subject, owner.name)
+    for layer in seen.blockers:  # the innermost comes first
+        if any(is_under(name, layer.name) for name in after):
+            return {"blocker": site(layer.name, "its backprop")}
+    return {}
+
+
+def _downstream(subject: Subject, path: str) -> set[str]:
+    found = {path}
+    ran = (node for node in subject.layout.header.nodes.values() if node.entered is not None)
+    for node in sorted(ran, key=lambda node: node.entered or 0):
+        if not found.isdisjoint(node.inputs):
+            found.add(node.name)
+    return found - {path}
+
+
+def measure_awake_gradients(subject: Subject) -> None:
+    with subject.trial():
+        switch_on(subject.dormant)
+        squares = _backward(subject).squares
+    subject.note("awake_gradients", norms={name: total**0.5 for name, total in squares.items()})
+
+
+def measure_symmetry(subject: Subject, candidates: list[Weight]) -> list[Weight]:
+    """Push on the output at random. Returns the candidates that this did not settle."""
+    alike = {weight: copies for weight in candidates if (copies := _copies(weight))}
+    unsettled = []
+    if not alike:
+        return []
+    generator = np.random.default_rng(subject.seed)
+    with subject.trial():
+        seen = _backward(subject, lambda dY: dY * 0 + generator.normal(size=dY.shape).astype("f"))
+        for weight, copies in alike.items():
+            if weight.owner not in seen.read_floats:
+                continue  # a lookup table's rows are entries, not units
+            if (gradient := weight.param.gradient()) is None or not gradient.any():
+                unsettled.append(weight)
+                continue
+            same = copies.matching(as_tensor(weight.value())) & copies.matching(as_tensor(gradient))
+            counts = {"active": int(_units(gradient).any(1).sum()), "units": len(gradient)}
+            subject.note("symmetry", parameter=weight.name, copies=int(same.sum()), **counts)
+    return unsettled
+
+
+def _copies(weight: Weight) -> Copies | None:
+    if len(weight.info.shape) < 2:
+        return None
+    first: dict[bytes, int] = {}
+    rows = _units(weight.value())
+    twins = [first.setdefault(row.tobytes(), index) for index, row in enumerate(rows)]
+    if len(first) > (1 - DOUBTFUL_SHARE / 2) * len(rows):
+        return None
+    return Copies(weight, 0, as_tensor(np.array(twins)))  # type: ignore[arg-type]
+
+
+def _units(array: Array) -> Array:
+    return array.reshape(len(array), -1)

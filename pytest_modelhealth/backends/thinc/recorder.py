@@ -1,0 +1,135 @@
+"""Records a Thinc model, step by step, with the torch backend's ledger and meter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, cast
+
+import numpy as np
+
+from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
+from pytest_modelhealth.backends.thinc.layout import Layer, Layout, Weight
+from pytest_modelhealth.backends.thinc.values import Array, arrays_in, as_tensor, floats_in
+from pytest_modelhealth.backends.torch.keeping import require_match
+from pytest_modelhealth.backends.torch.ledger import Ledger
+from pytest_modelhealth.dump.names import lineage, selects
+from pytest_modelhealth.dump.records import Chunk, Record
+
+
+class Recorder:
+    def __init__(self, layout: Layout, record: Record, keep: Any) -> None:
+        self._layout, self._record = layout, record
+        self._ledger = Ledger(record.header)
+        self._clock = count()
+        self._running: list[Layer] = []
+        self._first_step: set[Layer] = set()  # layers whose calls are still being counted
+        self._before: dict[Weight, Array] = {}
+        if keep:
+            require_match(cast(Any, layout), keep)
+            self._mark_kept("**" if keep is True else keep)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with listening(self._listener):
+            yield
+
+    def before_update(self) -> None:
+        """Thinc's optimizers clip and zero gradients, and change weights in place."""
+        for weight in self._layout.weights:
+            value = self._before[weight] = weight.value().copy()
+            self._measure(weight, "weight", [value])
+            if weight.info.trainable and (gradient := weight.param.gradient()) is not None:
+                self._measure(weight, "grad", [gradient])
+
+    def after_update(self, step: int, loss: float | None, rate: float) -> Chunk:
+        for weight in self._layout.trainable():
+            self._measure(weight, "update", [weight.value() - self._before[weight]])
+        ids, rows, values = self._ledger.close(self._ledger.meter.read(), 1.0)
+        chunk = Chunk(step, 0, ids, rows, loss, (rate,))
+        self._before.clear()
+        self._first_step.clear()
+        self._record.store.append(self._record.header, chunk, values)
+        return chunk
+
+    def _listener(self, call: Call) -> Call:
+        def recorded(model: Any, X: Any, is_train: bool) -> tuple[Any, Backprop]:
+            __tracebackhide__ = True
+            layer = self._layout.layers.get(id(model))
+            if layer is None:
+                return call(model, X, is_train)
+            self._enter(layer, X)
+            self._running.append(layer)
+            try:
+                Y, backprop = call(model, X, is_train)
+            except Exception as error:
+                _say_where(error, layer, X)
+                raise
+            finally:
+                self._running.pop()
+            return Y, self._leave(layer, Y, backprop)
+
+        return recorded
+
+    def _enter(self, layer: Layer, X: Any) -> None:
+        node, arrays = layer.node, arrays_in(X)
+        if node.entered is None:
+            node.entered = next(self._clock)
+            if self._running and self._running[-1].node.definition:
+                node.location = self._layout.locator.here()
+            self._first_step.add(layer)
+        node.calls += layer in self._first_step
+        self._measure(layer, "input", arrays)
+
+    def _leave(self, layer: Layer, Y: Any, backprop: Backprop) -> Backprop:
+        if layer.node.left is None:
+            layer.node.left = next(self._clock)
+        outputs = arrays_in(Y)
+        self._measure(layer, "output", outputs)
+        if not outputs or outputs[0].dtype.kind != "f":
+            return backprop
+
+        def recorded(dY: Any) -> Any:
+            __tracebackhide__ = True
+            self._measure(layer, "output_grad", floats_in(dY))
+            return backprop(dY)
+
+        return recorded
+
+    def _measure(self, owner: Layer | Weight, role: str, arrays: list[Array]) -> None:
+        for slot, array in enumerate(arrays):
+            tensor = as_tensor(array)
+            if (role, slot) not in owner.tensor_ids:
+                # The meter reads unsigned integers as floats, but checks must know them for ids.
+                typed = as_tensor(array.astype(np.int64)) if array.dtype.kind == "u" else tensor
+                owner.tensor_ids[role, slot] = self._ledger.register(owner.name, role, slot, typed)
+            row = self._ledger.meter.add(tensor)
+            self._ledger.enter(
+                owner.tensor_ids[role, slot], row, array.copy() if owner.keep else None
+            )
+
+    def _mark_kept(self, keep: Any) -> None:
+        layers, weights = list(self._layout.layers.values()), self._layout.weights
+        named = (
+            [(one.node, one.node.classes) for one in layers],
+            [(one.info, []) for one in weights],
+        )
+        chosen = {
+            about.name
+            for group in named
+            for about, classes in group
+            if any(selects(keep, name, classes) for name in (about.name, *about.aliases))
+        }
+        for owners in (layers, weights):
+            for owner in owners:
+                owner.keep = not chosen.isdisjoint(lineage(owner.name))
+
+
+def _say_where(error: Exception, layer: Layer, X: Any) -> None:
+    """Name the innermost layer, leaving the error's type and traceback as they are."""
+    notes = list(getattr(error, "__notes__", ()))
+    if not any(note.startswith("Raised in ") for note in notes):
+        given = ", ".join(f"{one.shape} {one.dtype}" for one in arrays_in(X)) or type(X).__name__
+        where = f"layer {layer.name}" if layer.name else "the model's own forward"
+        vars(error)["__notes__"] = [*notes, f"Raised in {where}, with inputs {given}"]
