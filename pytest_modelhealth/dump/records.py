@@ -73,7 +73,7 @@ class Parameter:
     sharded: bool = False  # its statistics cover this rank's shard only
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True, unsafe_hash=True)  # a frozen one takes four times as long to make
 class Tensor:
     """A recorded tensor. Slots number a module's inputs or outputs, floating-point ones first."""
 

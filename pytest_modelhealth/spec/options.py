@@ -1,8 +1,7 @@
-"""The options of a run: one set of names for the marker, `examine`, configs and the command line."""
+"""The options of a run: one set of names for the marker, `examine`, configs and commands."""
 
 from __future__ import annotations
 
-import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -111,7 +110,7 @@ def _number(expected: str, accept: Callable[[float], bool], *, whole: bool = Fal
             raise _refuse(name, given, expected)
         if whole and not (isinstance(value, Integral) or float(value).is_integer()):
             raise _refuse(name, given, expected)
-        return int(math.trunc(value)) if whole else float(value)
+        return int(value) if whole else float(value)
 
     return parse
 

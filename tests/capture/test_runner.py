@@ -219,3 +219,17 @@ def test_on_cuda(precision):
         flat(examine(model, **OPTIONS).grad_norm()), 0.05
     )
     assert not model.a.weight.is_cuda and torch.equal(state, torch.cuda.get_rng_state())
+
+
+def test_weights_that_move_to_new_memory_between_steps_are_followed():
+    def optimizer(model):
+        def relocate(*_):
+            for parameter in model.parameters():
+                parameter.data = parameter.data.clone()
+
+        stepper = sgd(model)
+        stepper.register_step_post_hook(relocate)
+        return stepper
+
+    moved, plain = (examine(mlp, **OPTIONS, optimizer=one) for one in (optimizer, sgd))
+    assert flat(moved.update_ratio()).tolist() == flat(plain.update_ratio()).tolist()

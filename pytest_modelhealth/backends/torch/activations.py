@@ -2,52 +2,63 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 from weakref import ref
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._C import DisableTorchFunction, _current_graph_task_id
 from torch.utils.hooks import RemovableHandle
 
 from pytest_modelhealth.backends.torch.intercept import Call
 from pytest_modelhealth.backends.torch.layout import Layer, Layout, dtype_name
-from pytest_modelhealth.backends.torch.ledger import Ledger, to_array
+from pytest_modelhealth.backends.torch.ledger import Ledger
 from pytest_modelhealth.backends.torch.trees import tensors_in
 
 # Told of each outermost call before it runs. It answers whether to record the call.
 Gatekeeper = Callable[[Layer, tuple[Any, ...], dict[str, Any]], bool]
 
 
-class _Seen:
-    """A tensor in one state. Most inputs are an earlier output, and are measured only once."""
+class _Gradient:
+    """The hook of one output. Every layer that returned that tensor gets the one measurement."""
 
-    __slots__ = ("readers", "row", "tensor", "version")
+    __slots__ = ("activations", "readers", "round")
 
-    def __init__(self, tensor: torch.Tensor, version: int, row: int) -> None:
-        self.tensor = ref(tensor)
-        self.version = version
-        self.row = row
-        self.readers: list[tuple[Layer, int]] | None = None  # who gets its gradient, in which slot
+    def __init__(self, activations: Activations, layer: Layer, slot: int) -> None:
+        self.activations = activations
+        self.readers = [(layer, slot)]
+        self.round = activations.round
+
+    def arrived(self, gradient: Tensor | None) -> None:
+        activations = self.activations
+        # A graph that outlives its step, such as a GAN's, must not write into a later one.
+        if gradient is not None and self.round == activations.round:
+            with DisableTorchFunction():
+                row = activations.ledger.meter.add(gradient)
+                for layer, slot in self.readers:
+                    activations.ledger.enter_tensor(layer, "output_grad", slot, gradient, row)
 
 
 class Activations:
     def __init__(self, layout: Layout, ledger: Ledger, admits: Gatekeeper) -> None:
+        self.ledger = ledger
+        self.round = 0
         self._layout = layout
-        self._ledger = ledger
         self._admits = admits
-        self._seen: dict[int, _Seen] = {}
+        # Most inputs are an earlier output, and are measured only once. By the tensor's id:
+        # a weak reference, its version, its row and its hook.
+        self._seen: dict[int, list[Any]] = {}
         self._leaf_hooks: list[RemovableHandle] = []
         self._clock = count()
         self._depth = 0
         self._muted = False
         self._first_step: set[Layer] = set()  # layers whose calls are still being counted
-        self._round = 0
 
     def listener(self, call: Call) -> Call:
-        layers = self._layout.layers
+        layers, measure = self._layout.layers, self.measure
 
         def recorded_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
@@ -56,8 +67,13 @@ class Activations:
                 return call(module, *args, **kwargs)
             if _current_graph_task_id() != -1:
                 return self._recomputed(layer, call(module, *args, **kwargs))
-            with DisableTorchFunction():
-                self._enter(layer, args, kwargs)
+            if not self._depth:
+                self._begin(layer, args, kwargs)
+            if not self._muted:
+                if self._first_step or layer.node.entered is None:
+                    self._count_call(layer)
+                given = (args, kwargs) if kwargs else args[0] if len(args) == 1 else args
+                measure(layer, "input", given)
             self._depth += 1
             try:
                 output = call(module, *args, **kwargs)
@@ -67,8 +83,9 @@ class Activations:
             finally:
                 self._depth -= 1
             if not self._muted:
-                with DisableTorchFunction():
-                    self._leave(layer, output)
+                if layer.node.left is None:
+                    layer.node.left = next(self._clock)
+                measure(layer, "output", output)
             return output
 
         return recorded_call
@@ -76,24 +93,36 @@ class Activations:
     def end_step(self) -> None:
         self._seen.clear()
         self._first_step.clear()
-        self._round += 1
+        self.round += 1
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
 
     def measure(self, layer: Layer, role: str, value: Any) -> None:
         """Enter every tensor of a value. Outputs also get their gradient entered, later."""
-        for slot, tensor in enumerate(_slots(value)):
-            seen = self._sight(tensor)
-            self._enter_row(layer, role, slot, tensor, seen.row)
-            if role == "output" and tensor.requires_grad and seen.row >= 0:
-                self._await_gradient(tensor, seen, layer, slot)
+        ledger = self.ledger
+        with DisableTorchFunction():
+            for slot, tensor in ((0, value),) if type(value) is Tensor else _slots(value):
+                try:
+                    version: object = tensor._version
+                except RuntimeError:  # an inference tensor has none, so it always counts as new
+                    version = object()
+                seen = self._seen.get(id(tensor))
+                if seen is None or seen[0]() is not tensor or seen[1] != version:
+                    seen = [ref(tensor), version, ledger.meter.add(tensor), None]
+                    self._seen[id(tensor)] = seen
+                ledger.enter_tensor(layer, role, slot, tensor, seen[2])
+                if role == "output" and tensor.requires_grad and seen[2] >= 0:
+                    if seen[3] is None:
+                        seen[3] = self._await_gradient(tensor, layer, slot)
+                    else:
+                        seen[3].readers.append((layer, slot))
 
-    def _enter(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not self._depth:
-            self._seen.clear()
+    def _begin(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._seen.clear()
+        with DisableTorchFunction():
             self._muted = not self._admits(layer, args, kwargs)
-        if self._muted:
-            return
+
+    def _count_call(self, layer: Layer) -> None:
         node = layer.node
         if node.entered is None:
             node.entered = next(self._clock)
@@ -101,80 +130,48 @@ class Activations:
             self._first_step.add(layer)
         if layer in self._first_step:
             node.calls += 1
-        self.measure(layer, "input", (args, kwargs) if kwargs else args)
-
-    def _leave(self, layer: Layer, output: Any) -> None:
-        if layer.node.left is None:
-            layer.node.left = next(self._clock)
-        self.measure(layer, "output", output)
 
     def _recomputed(self, layer: Layer, output: Any) -> Any:
         """A checkpoint's second forward. With the reentrant kind, only it gets gradients."""
         with DisableTorchFunction():
-            for slot, tensor in enumerate(_slots(output)):
+            for slot, tensor in _slots(output):
                 if tensor.requires_grad:
-                    self._await_gradient(tensor, _Seen(tensor, 0, -1), layer, slot)
+                    self._await_gradient(tensor, layer, slot)
         return output
 
-    def _sight(self, tensor: torch.Tensor) -> _Seen:
-        version = -1 if tensor.is_inference() else tensor._version
-        seen = self._seen.get(id(tensor))
-        if seen is None or seen.tensor() is not tensor or seen.version != version or version < 0:
-            seen = self._seen[id(tensor)] = _Seen(tensor, version, self._ledger.meter.add(tensor))
-        return seen
-
-    def _enter_row(
-        self, layer: Layer, role: str, slot: int, tensor: torch.Tensor, row: int
-    ) -> None:
-        if row < 0:
-            return
-        tensor_id = layer.tensor_ids.get((role, slot))
-        if tensor_id is None:
-            tensor_id = self._ledger.register(layer.node.name, role, slot, tensor)
-            layer.tensor_ids[role, slot] = tensor_id
-        self._ledger.enter(tensor_id, row, to_array(tensor) if layer.keep else None)
-
-    def _await_gradient(self, tensor: torch.Tensor, seen: _Seen, layer: Layer, slot: int) -> None:
-        if seen.readers is not None:
-            seen.readers.append((layer, slot))
-            return
-        readers = seen.readers = [(layer, slot)]
-        round_ = self._round
-
-        def arrived(gradient: torch.Tensor | None) -> None:
-            # A graph that outlives its step, such as a GAN's, must not write into a later one.
-            if gradient is not None and round_ == self._round:
-                with DisableTorchFunction():
-                    row = self._ledger.meter.add(gradient)
-                    for reader, place in readers:
-                        self._enter_row(reader, "output_grad", place, gradient, row)
-
-        if tensor.grad_fn is None:
-            self._leaf_hooks.append(tensor.register_hook(arrived))
+    def _await_gradient(self, tensor: Tensor, layer: Layer, slot: int) -> _Gradient:
+        hook, node = _Gradient(self, layer, slot), tensor.grad_fn
+        if node is None:
+            self._leaf_hooks.append(tensor.register_hook(hook.arrived))
         elif tensor._base is None:
-            tensor.register_hook(arrived)
+            _hook(tensor, hook.arrived)
         else:
-            _hook_view(tensor, tensor._base, arrived)
+            _hook_view(tensor, tensor._base, hook.arrived)
+        return hook
 
 
-def _slots(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        return [value]
+def _hook(tensor: Tensor, arrived: Callable[[Tensor | None], None]) -> None:
+    """`register_hook` without the handle, which is most of its cost and is never used."""
+    if tensor._backward_hooks is None:
+        hooks = tensor._backward_hooks = OrderedDict()
+        hooks[-1] = arrived
+        tensor.grad_fn._register_hook_dict(tensor)  # type: ignore[union-attr]
+    else:
+        tensor.register_hook(arrived)
+
+
+def _slots(value: Any) -> Iterable[tuple[int, Tensor]]:
     tensors = tensors_in(value)
     if len(tensors) > 1:
         tensors.sort(key=lambda tensor: not (tensor.is_floating_point() or tensor.is_complex()))
-    return tensors
+    return enumerate(tensors)
 
 
-def _hook_view(
-    view: torch.Tensor, base: torch.Tensor, arrived: Callable[[torch.Tensor | None], None]
-) -> None:
+def _hook_view(view: Tensor, base: Tensor, arrived: Callable[[Tensor | None], None]) -> None:
     """An in-place op on a view silences the view's hook, so its base stands in for it then."""
-    if base.grad_fn is None or base.dtype != view.dtype or type(view) is not torch.Tensor:
-        view.register_hook(arrived)
-        return
-    if view.is_nested or base.is_nested or view.layout != torch.strided:
-        view.register_hook(arrived)
+    is_plain = type(view) is Tensor and view.layout == torch.strided and base.dtype == view.dtype
+    if not is_plain or base.grad_fn is None or view.is_nested or base.is_nested:
+        _hook(view, arrived)
         return
     window = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
     strides, version, fired = base.stride(), view._version, False
@@ -182,18 +179,18 @@ def _hook_view(
     witness = view.detach()
     witness.data = witness.new_empty(0)
 
-    def on_view(gradient: torch.Tensor | None) -> None:
+    def on_view(gradient: Tensor | None) -> None:
         nonlocal fired
         fired = True
         arrived(gradient)
 
-    def on_base(gradient: torch.Tensor | None) -> None:
+    def on_base(gradient: Tensor | None) -> None:
         if not fired and gradient is not None and witness._version != version:
             laid_out = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient.detach())
             arrived(laid_out.as_strided(*window))
 
-    view.register_hook(on_view)
-    base.register_hook(on_base)
+    _hook(view, on_view)
+    _hook(base, on_base)
 
 
 def _say_where(error: Exception, layer: Layer, args: Any, kwargs: dict[str, Any]) -> None:

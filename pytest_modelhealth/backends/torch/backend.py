@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
 import torch
@@ -13,13 +12,13 @@ from torch import nn
 
 from pytest_modelhealth.backends.job import Job
 from pytest_modelhealth.backends.torch.runner import ModelGrew, Objective, Runner
-from pytest_modelhealth.backends.torch.state import ModelState
+from pytest_modelhealth.backends.torch.state import ModelState, tensors_of
 
 
 def run(job: Job) -> Callable[[], Any]:
     __tracebackhide__ = True
     model, state = job.model, None
-    if job.borrowed and _is_lazy(model):
+    if job.borrowed and any(map(nn.parameter.is_lazy, tensors_of(model))):
         model = _lazy_copy(model)
     elif job.borrowed:
         state = ModelState(model)
@@ -37,8 +36,11 @@ def _train(model: nn.Module, job: Job, state: ModelState | None) -> Runner:
     __tracebackhide__ = True
     header = job.record.header
     header.run.version = str(torch.__version__)
-    if any(tensor.device != torch.device(header.run.device) for tensor in _tensors(model)):
+    tensors = tensors_of(model)
+    needs_set_up = any(map(nn.parameter.is_lazy, tensors))
+    if {tensor.device for tensor in tensors} - {torch.device(header.run.device)}:
         model.to(header.run.device)
+    del tensors
     model.train()
     if job.options.dropout is not None:
         _set_dropout(model, job.options.dropout)
@@ -53,7 +55,7 @@ def _train(model: nn.Module, job: Job, state: ModelState | None) -> Runner:
         runner.train()
         return runner
 
-    if _is_lazy(model) or next(model.parameters(), None) is None:
+    if needs_set_up or next(model.parameters(), None) is None:
         with torch.no_grad():
             objective.loss(objective.feed.batch(0))
     else:
@@ -79,14 +81,6 @@ def _evaluate(runner: Runner, model: nn.Module, job: Job, *, now: bool) -> Calla
     hook.pytest_modelhealth_evaluation_end(model=model, prediction=prediction)
     # If the eval pass raised, asking for the prediction raises that error again.
     return prober.predict if prediction is None else lambda: prediction
-
-
-def _tensors(model: nn.Module) -> chain[torch.Tensor]:
-    return chain(model.parameters(), model.buffers())
-
-
-def _is_lazy(model: nn.Module) -> bool:
-    return any(map(nn.parameter.is_lazy, _tensors(model)))
 
 
 def _lazy_copy(model: nn.Module) -> nn.Module:

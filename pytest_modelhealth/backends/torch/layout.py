@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from torch import nn
@@ -48,7 +49,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def dtype_name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype)[len("torch.") :]
+    return _name_of(tensor.dtype)
+
+
+@cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 class Layout:
@@ -94,7 +100,7 @@ class Layout:
             forward = inspect.unwrap(inspect.getattr_static(cls, "forward"))
             self._classes[cls] = list(map(class_id, cls.__mro__)), self.locator.of_function(forward)
         classes, definition = self._classes[cls]
-        is_leaf = next(_children(module), None) is None
+        is_leaf = not module._modules or next(_children(module), None) is None
         node = Node(path, classes, self.root, is_leaf=is_leaf, definition=definition)
         self.header.nodes[path] = node
         return Layer(module, node, is_stock=is_leaf and definition is None)
@@ -120,8 +126,9 @@ class Layout:
 
 
 def _is_sharded(tensor: torch.Tensor) -> bool:
-    placements = getattr(tensor, "placements", ())
-    return local(tensor) is not tensor and not all(p.is_replicate() for p in placements)
+    if type(tensor) is nn.Parameter or local(tensor) is tensor:
+        return False
+    return not all(placement.is_replicate() for placement in getattr(tensor, "placements", ()))
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pytest_modelhealth.backends.torch.layout import dtype_name
+from pytest_modelhealth.backends.torch.layout import Layer, dtype_name
 from pytest_modelhealth.backends.torch.meter import Meter, local
 from pytest_modelhealth.dump.records import Header, Tensor
 from pytest_modelhealth.dump.statistics import Rows, pool, unscale
@@ -37,6 +37,20 @@ class Ledger:
         tensors.append(Tensor(owner, role, slot, shape, dtype_name(tensor)))
         self.header.revision += 1
         return len(tensors) - 1
+
+    def enter_tensor(
+        self, layer: Layer, role: str, slot: int, tensor: torch.Tensor, row: int
+    ) -> None:
+        """Enter an activation, with its values if the layer keeps them."""
+        if row >= 0:
+            tensor_id = layer.tensor_ids.get((role, slot))
+            if tensor_id is None:
+                tensor_id = self.register(layer.node.name, role, slot, tensor)
+                layer.tensor_ids[role, slot] = tensor_id
+            if layer.keep:
+                self._values.append((len(self.ids), tensor_id, to_array(tensor)))
+            self.ids.append(tensor_id)
+            self.rows.append(row)
 
     def enter(self, tensor_id: int, row: int, value: NDArray[Any] | None = None) -> None:
         if row >= 0:

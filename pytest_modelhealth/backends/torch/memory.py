@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_modelhealth.backends.seeding import seeded
 from pytest_modelhealth.backends.torch.memory_limit import VARIABLE, Limit, in_units, memory_limit
+from pytest_modelhealth.backends.torch.state import tensors_of
 from pytest_modelhealth.errors import ModelHealthError
 
 # Up to this many bytes a model is simply built. Past it, it is first sized on the meta device.
@@ -37,8 +38,7 @@ class _Estimate:
 
     @classmethod
     def of(cls, model: nn.Module) -> _Estimate:
-        tensors = [*model.parameters(), *model.buffers()]
-        tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
+        tensors = [tensor for tensor in tensors_of(model) if not nn.parameter.is_lazy(tensor)]
         trainable = (tensor for tensor in tensors if tensor.requires_grad)
         return cls(sum(map(_bytes_of, tensors)), sum(map(_bytes_of, trainable)))
 

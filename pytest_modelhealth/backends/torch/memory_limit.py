@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,7 +28,7 @@ def memory_limit(held: int = 0, system: Path = Path("/")) -> Limit:
         return Limit(_bytes_in(written), VARIABLE)
     return min(
         Limit(_physical_memory(), "this machine's memory"),
-        Limit(min(_cgroup_limits(system), default=math.inf), "this container's memory limit"),
+        Limit(_container_memory(system), "this container's memory limit"),
         Limit(_address_space_left(system) + held, "what ulimit -v leaves"),
     )
 
@@ -51,6 +52,11 @@ def _physical_memory() -> float:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     except (AttributeError, ValueError, OSError):  # Windows
         return math.inf
+
+
+@cache
+def _container_memory(system: Path) -> float:
+    return min(_cgroup_limits(system), default=math.inf)
 
 
 def _cgroup_limits(system: Path) -> Iterator[int]:

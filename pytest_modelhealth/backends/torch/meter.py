@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter
 from threading import RLock
 
 import numpy as np
@@ -24,13 +25,20 @@ from pytest_modelhealth.backends.torch.unpacking import (
 )
 from pytest_modelhealth.dump.statistics import COUNT, MAX, MIN, WIDTH, ZEROS, Rows, empty_rows, pool
 
-__all__ = ["NOTHING", "Meter", "local"]
+__all__ = ["NOTHING", "Meter", "Pairs", "local"]
 
 NOTHING = -1  # the index of a tensor that has no values to measure
 
 _PLAIN = frozenset({Tensor, torch.nn.Parameter})
 _EMPTY_ROW = empty_rows(1).tobytes()
 _KERNEL_PIECE = 1 << 17
+_FORM: list[Callable[[Tensor], object]] = [
+    Tensor.data_ptr,
+    Tensor.numel,
+    Tensor.stride,
+    attrgetter("dtype"),
+]
+Arguments = tuple[int, int, int, int]  # for the kernel: a type, a count and two addresses
 
 
 def _has_no_gaps(tensor: Tensor) -> bool:
@@ -58,6 +66,17 @@ def _address(tensor: Tensor) -> int:
     except RuntimeError:  # sparse, MKL-DNN and functorch tensors have no such memory
         pass
     return 0
+
+
+class Pairs:
+    """Tensors, such as a model's weights, each with a place for its copy. It serves many steps."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self.copies = [torch.empty_like(local(tensor)) for tensor in tensors]
+        self.is_plain = all(type(one) in _PLAIN and one.layout == torch.strided for one in tensors)
+        self.form: list[list[object]] = []
+        self.plan: list[Arguments] = []
 
 
 class Meter:
@@ -107,6 +126,28 @@ class Meter:
             return self._kernel.subtract(self._rows, *pair)
         return self._guarded(self._subtract_any, tensor, before)
 
+    def add_copies(self, pairs: Pairs) -> list[int]:
+        """`add_copy` for each pair."""
+        if self._kernel and (plan := self._plan(pairs)):
+            return [self._kernel.copy(self._rows, *arguments) for arguments in plan]
+        return list(map(self.add_copy, pairs.tensors, pairs.copies))
+
+    def add_differences(self, pairs: Pairs) -> list[int]:
+        """`add_difference` for each pair."""
+        if self._kernel and (plan := self._plan(pairs)):
+            return [self._kernel.subtract(self._rows, *arguments) for arguments in plan]
+        return list(map(self.add_difference, pairs.tensors, pairs.copies))
+
+    def _plan(self, pairs: Pairs) -> list[Arguments]:
+        """The kernel's arguments for every pair, worked out again only if a tensor has moved."""
+        if not pairs.is_plain:
+            return []
+        form = [list(map(read, pairs.tensors)) for read in _FORM]
+        if form != pairs.form:
+            plan = list(map(self._kernel_pair, pairs.tensors, pairs.copies))
+            pairs.form, pairs.plan = form, [one for one in plan if one] if all(plan) else []
+        return pairs.plan
+
     def read(self) -> Rows:
         """The rows added since the last read."""
         with self._lock, torch._C._DisableFuncTorch():
@@ -120,7 +161,7 @@ class Meter:
         groups = np.concatenate([np.arange(len(rows)), owners])
         return pool(np.concatenate([rows, *(table for _, table in found)]), groups, len(rows))
 
-    def _kernel_pair(self, first: Tensor, second: Tensor) -> tuple[int, int, int, int] | None:
+    def _kernel_pair(self, first: Tensor, second: Tensor) -> Arguments | None:
         """The kernel's arguments, if it can walk the two tensors side by side."""
         dtype = first.dtype
         if dtype in self._types and second.dtype is dtype:

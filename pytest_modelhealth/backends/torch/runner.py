@@ -101,7 +101,7 @@ class Runner:
                         break
                     raise
                 hook.pytest_modelhealth_step_end(model=self._model, step=step, loss=loss)
-        self._model.zero_grad()
+        self._clear_gradients()
         self.recorder.weights.release()
         self._optimizer.state.clear()
 
@@ -148,8 +148,7 @@ class Runner:
 
     def _backward(self, batches: range, note_loss: Callable[[torch.Tensor], None]) -> torch.Tensor:
         __tracebackhide__ = True
-        self._model.zero_grad()
-        self._optimizer.zero_grad()
+        self._clear_gradients()
         total: Any = 0
         for index in batches:
             batch = self._objective.feed.batch(index)
@@ -164,6 +163,13 @@ class Runner:
             total = total + loss.detach()
         return total  # type: ignore[no-any-return]
 
+    def _clear_gradients(self) -> None:
+        """Those of the model too: the optimizer skips the parameters that it does not hold."""
+        self._optimizer.zero_grad()
+        for weight in self.recorder.layout.weights.values():
+            if weight.info.optimizer is None:
+                weight.tensor.grad = None
+
     def _replay(self, batches: range) -> torch.Tensor:
         losses = [self._objective.loss(self._objective.feed.batch(index)) for index in batches]
         return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
@@ -172,7 +178,7 @@ class Runner:
         if self._may_grow:
             self._may_grow = False
             known = {id(weight.tensor) for weight in self.recorder.layout.weights.values()}
-            if any(id(tensor) not in known for tensor in self._model.parameters()):
+            if not known.issuperset(map(id, self._model.parameters())):
                 raise ModelGrew
 
     def _update(self, batches: range, loss: torch.Tensor) -> None:

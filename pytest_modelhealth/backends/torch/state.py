@@ -12,6 +12,20 @@ _REGISTRIES = ("_parameters", "_buffers", "_modules")
 _HOOKS = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
+def tensors_of(model: nn.Module) -> list[torch.Tensor]:
+    """Each parameter and buffer once, several times faster than torch's named walks."""
+    modules, seen = [model], {id(model)}
+    found: dict[int, torch.Tensor] = {}
+    for module in modules:
+        for registry in (module._parameters, module._buffers):
+            found.update((id(one), one) for _, one in registry.items() if one is not None)
+        for _, child in module._modules.items():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return list(found.values())
+
+
 class ModelState:
     """Attributes, modes, buffers and gradients. Parameters' values are copied only on request.
 

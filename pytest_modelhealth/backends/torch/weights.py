@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -12,8 +14,27 @@ from torch import nn
 
 from pytest_modelhealth.backends.torch.layout import Layout, Weight
 from pytest_modelhealth.backends.torch.ledger import Ledger, to_array
-from pytest_modelhealth.backends.torch.meter import local
+from pytest_modelhealth.backends.torch.meter import Pairs, local
 from pytest_modelhealth.dump.statistics import Rows
+
+Value = NDArray[Any] | None
+
+
+@dataclass
+class _Snapshot:
+    """The weights that one optimizer trains, and their values before its latest update."""
+
+    weights: list[Weight]
+    pairs: Pairs
+
+    def fits(self, tensors: list[torch.Tensor]) -> bool:
+        if not all(map(is_, tensors, self.pairs.tensors)):
+            return False
+        shards = tensors if self.pairs.is_plain else map(local, tensors)
+        return list(map(_form, shards)) == list(map(_form, self.pairs.copies))
+
+
+_form = attrgetter("shape", "dtype", "device")
 
 
 class Weights:
@@ -22,10 +43,13 @@ class Weights:
     def __init__(self, layout: Layout, ledger: Ledger) -> None:
         self._layout = layout
         self._ledger = ledger
-        self._snapshots: dict[Weight, torch.Tensor] = {}
-        self._gradients: dict[Weight, tuple[int | Rows, NDArray[Any] | None]] = {}
-        self._before: dict[Weight, tuple[int, NDArray[Any] | None]] = {}
-        self._last_updated: list[Weight] = []
+        self._snapshots: list[_Snapshot] = []
+        self._taken: list[_Snapshot] = []  # in this step
+        self._last_updated: list[_Snapshot] = []
+        self._gradients: dict[Weight, int | Rows] = {}
+        self._kept_gradients: dict[Weight, Value] = {}
+        self._before: dict[Weight, int] = {}
+        self._kept_before: dict[Weight, Value] = {}
 
     @property
     def has_gradients(self) -> bool:
@@ -33,80 +57,91 @@ class Weights:
 
     def note_gradients(self) -> None:
         """Call after a backward pass, before any clipping. The last call of a step counts."""
-        add = self._ledger.meter.add
-        self._gradients = {
-            weight: (add(gradient), to_array(gradient) if weight.keep else None)
-            for weight in self._layout.weights.values()
-            if (gradient := weight.tensor.grad) is not None
-        }
+        add, weights = self._ledger.meter.add, self._layout.weights.values()
+        gradients = [(w, gradient) for w in weights if (gradient := w.tensor.grad) is not None]
+        self._gradients = {weight: add(gradient) for weight, gradient in gradients}
+        self._kept_gradients = {w: to_array(gradient) for w, gradient in gradients if w.keep}
 
     def before_update(self, weights: Iterable[Weight]) -> None:
         """Measure and copy those not yet taken in this step."""
-        meter = self._ledger.meter
-        for weight in weights:
-            tensor = weight.tensor
-            if weight in self._before or nn.parameter.is_lazy(tensor):
-                continue
-            if tensor.requires_grad:
-                row = meter.add_copy(tensor, self._snapshot(weight))
-            else:
-                row = meter.add(tensor)
-                self._snapshots.pop(weight, None)
-            self._before[weight] = row, to_array(tensor) if weight.keep else None
+        meter, lazy = self._ledger.meter, nn.parameter.UninitializedParameter
+        new = [w for w in weights if w not in self._before and type(w.tensor) is not lazy]
+        trainable = [weight for weight in new if weight.tensor.requires_grad]
+        if trainable:
+            self._taken.append(self._snapshot_of(trainable))
+            self._before.update(
+                zip(trainable, meter.add_copies(self._taken[-1].pairs), strict=True)
+            )
+        self._before.update({w: meter.add(w.tensor) for w in new if w not in self._before})
+        self._kept_before.update({w: to_array(w.tensor) for w in new if w.keep})
 
     def after_update(self) -> None:
-        meter = self._ledger.meter
-        self._last_updated = []
-        for weight, before in self._before.items():
-            self._enter(weight, "weight", *before)
-            if weight in self._gradients:
-                self._enter(weight, "grad", *self._gradients[weight])
-            if (snapshot := self._snapshots.get(weight)) is not None:
-                change = to_array(weight.tensor) - to_array(snapshot) if weight.keep else None
-                self._enter(weight, "update", meter.add_difference(weight.tensor, snapshot), change)
-                self._last_updated.append(weight)
+        self._enter("weight", self._before, self._kept_before)
+        gradients = {w: row for w, row in self._gradients.items() if w in self._before}
+        self._enter("grad", gradients, self._kept_gradients)
+        for snapshot in self._taken:
+            rows = self._ledger.meter.add_differences(snapshot.pairs)
+            kept = {
+                weight: to_array(weight.tensor) - to_array(before)
+                for weight, before in zip(snapshot.weights, snapshot.pairs.copies, strict=True)
+                if weight.keep
+            }
+            self._enter("update", dict(zip(snapshot.weights, rows, strict=True)), kept)
+        self._last_updated = self._taken
 
     def forget_step(self, table: Rows | None = None) -> None:
         """Given what the meter read, the gradients of other optimizers' weights are kept."""
         self._gradients = {
-            weight: (table[row] if isinstance(row, int) else row, value)
-            for weight, (row, value) in self._gradients.items()
+            weight: table[row] if isinstance(row, int) else row
+            for weight, row in self._gradients.items()
             if table is not None and weight not in self._before and _is_measured(row)
         }
-        self._before = {}
+        self._before, self._kept_before, self._taken = {}, {}, []
 
     def release(self) -> None:
-        self._snapshots.clear()
+        self._snapshots, self._last_updated = [], []
 
     @contextmanager
     def as_before_update(self) -> Iterator[None]:
         """Lend the model the weights that it had in the step just finished."""
-        current = [(weight.tensor, weight.tensor.data) for weight in self._last_updated]
+        swaps = [
+            (tensor, tensor.data, before)
+            for snapshot in self._last_updated
+            for tensor, before in zip(snapshot.pairs.tensors, snapshot.pairs.copies, strict=True)
+        ]
         try:
-            for weight in self._last_updated:
-                weight.tensor.data = self._snapshots[weight]
+            for tensor, _, before in swaps:
+                tensor.data = before
             yield
         finally:
-            for tensor, data in current:
+            for tensor, data, _ in swaps:
                 tensor.data = data
 
-    def _snapshot(self, weight: Weight) -> torch.Tensor:
-        tensor, old = local(weight.tensor), self._snapshots.get(weight)
-        if old is None or (old.shape, old.dtype) != (tensor.shape, tensor.dtype):
-            old = self._snapshots[weight] = torch.empty_like(tensor)
-        return old
+    def _snapshot_of(self, weights: list[Weight]) -> _Snapshot:
+        tensors: list[torch.Tensor] = [weight.tensor for weight in weights]
+        for snapshot in self._snapshots:
+            if snapshot.weights == weights and snapshot.fits(tensors):
+                return snapshot
+        # One copy of each weight at most: a snapshot of another set of them gives way.
+        wanted = set(weights)
+        self._snapshots = [old for old in self._snapshots if wanted.isdisjoint(old.weights)]
+        self._last_updated = []
+        self._snapshots.append(_Snapshot(weights, Pairs(tensors)))
+        return self._snapshots[-1]
 
     def _enter(
-        self, weight: Weight, role: str, row: int | Rows, value: NDArray[Any] | None
+        self, role: str, rows: Mapping[Weight, int | Rows], kept: Mapping[Weight, Value]
     ) -> None:
-        tensor_id = weight.tensor_ids.get((role, 0))
-        if tensor_id is None:
-            tensor_id = self._ledger.register(weight.info.name, role, 0, weight.tensor)
-            weight.tensor_ids[role, 0] = tensor_id
-        if isinstance(row, int):
-            self._ledger.enter(tensor_id, row, value)
-        else:
-            self._ledger.enter_earlier(tensor_id, row, value)
+        ledger, key = self._ledger, (role, 0)
+        for weight, row in rows.items():
+            tensor_id = weight.tensor_ids.get(key)
+            if tensor_id is None:
+                tensor_id = ledger.register(weight.info.name, role, 0, weight.tensor)
+                weight.tensor_ids[key] = tensor_id
+            if isinstance(row, int):
+                ledger.enter(tensor_id, row, kept.get(weight) if kept else None)
+            else:
+                ledger.enter_earlier(tensor_id, row, kept.get(weight))
 
 
 def _is_measured(row: int | Rows) -> bool:

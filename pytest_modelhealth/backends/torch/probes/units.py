@@ -107,10 +107,13 @@ class Units:
             self._count_flat(op, tensor, tensor.detach(), _FLAT_BEYOND[op.name])
 
     def _count_flat(self, op: Op, tensor: torch.Tensor, values: torch.Tensor, limit: float) -> None:
-        values = _some_rows(values)
-        site, unmasked = self._site(op, "saturated", tensor), values > 9 * MASKED_BELOW
-        site.flat += ((values.abs() > limit) & unmasked).sum()
-        site.flat_at_unit_scale = site.flat
+        site, values = self._site(op, "saturated", tensor), _some_rows(values)
+        # Then too few can be flat to matter. On other devices, counting costs less than asking.
+        if values.is_cpu and float(values.abs().mean()) < limit / 3:
+            site.count += values.numel()
+            return
+        unmasked = values > 9 * MASKED_BELOW
+        site.flat = site.flat_at_unit_scale = site.flat + ((values.abs() > limit) & unmasked).sum()
         site.count += unmasked.sum()
 
     def _recurrent(self, op: Op) -> None:
@@ -189,7 +192,9 @@ class Units:
 
 
 def _some_rows(tensor: torch.Tensor) -> torch.Tensor:
-    rows = tensor.reshape(-1, tensor.shape[-1])
+    rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
+    if len(rows) <= MOST_ROWS:
+        return rows
     # An odd stride does not fall in step with the usual even sizes.
     return rows[:: (len(rows) // MOST_ROWS) | 1]
 
