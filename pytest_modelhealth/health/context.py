@@ -18,9 +18,12 @@ class Context:
     inferred: Mapping[str, str] = field(default_factory=dict)
     style: Style = field(default_factory=Style)
     reproduce: str = ""
+    accept: str = ""  # the command that takes the gate's findings into the baseline
 
     def text(self) -> str:
         parts = [verdict_text(self.verdict, self.inferred, self.style)]
+        if self.accept:
+            parts.append(self.style.plain(f"To accept the change: {self.accept}"))
         if self.reproduce:
             parts.append(self.style.plain(f"Reproduce: {self.reproduce}"))
         return "\n".join(filter(None, parts))

@@ -41,8 +41,20 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "model_health(**options): train a model for a few steps and check each layer."
     )
     flags.check(config)
-    if not hasattr(config, "workerinput"):
-        config.pluginmanager.register(Summary(config), "modelhealth-summary")
+    config.option.modelhealth |= config.option.modelhealth_update
+    register, is_controller = config.pluginmanager.register, not hasattr(config, "workerinput")
+    if is_controller and (flags.reports(config) or flags.on_github()):
+        from pytest_modelhealth.plugin.reports import Reports
+
+        register(Reports(config), "modelhealth-reports")
+    if config.option.modelhealth:
+        from pytest_modelhealth.plugin.orphans import Claims, Orphans
+
+        register(Claims(), "modelhealth-claims")
+        if is_controller:
+            register(Orphans(config), "modelhealth-orphans")
+    if is_controller:
+        register(Summary(config), "modelhealth-summary")
 
 
 def pytest_report_header() -> str:
@@ -112,13 +124,18 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     report = yield
+    if _EXAMINATION in item.stash or collection.is_marked(item):
+        from pytest_modelhealth.plugin.failures import FindingsError
+
+        only_findings = bool(call.excinfo and call.excinfo.errisinstance(FindingsError))
+        vars(report)["modelhealth_test"] = {"only_findings": only_findings}
     if examination := item.stash.get(_EXAMINATION, None):
         from pytest_modelhealth.plugin.failures import explain
 
         if report.failed and call.excinfo and call.when != "teardown":
             explain(report, item, call.excinfo, examination.explanation())
         if call.when == "call" and examination.result:
-            vars(report)["modelhealth"] = examination.result
+            vars(report).update(modelhealth=examination.result, modelhealth_plots=examination.plots)
         if call.when == "teardown":
             del item.stash[_EXAMINATION]  # items live to the end of the session; models must not
     return report

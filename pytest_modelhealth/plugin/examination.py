@@ -10,17 +10,21 @@ from typing import Any
 
 import pytest
 
-from pytest_modelhealth.errors import MissingDeviceError
+from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
 from pytest_modelhealth.exam.debugging import Debugger
 from pytest_modelhealth.exam.examine import resolve, run
+from pytest_modelhealth.exam.gating import Gate
 from pytest_modelhealth.exam.hooks import register_builtins
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.filenames import file_name_of
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.plugin import flags, garbage, stops
 from pytest_modelhealth.plugin.failures import FindingsError
+from pytest_modelhealth.plugin.gating import Progress, baseline_of
 from pytest_modelhealth.plugin.marker import marked_options
-from pytest_modelhealth.report.result import Result, result_of
+from pytest_modelhealth.report.findings import headline
+from pytest_modelhealth.report.plot_data import PlotData, plot_data
+from pytest_modelhealth.report.result import Result, parameters_of, result_of
 from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.spec.options import merged
 
@@ -33,7 +37,9 @@ class Examination:
         self._debugger: Debugger | None = None
         self._health: Health | None = None
         self._error: BaseException | None = None
+        self._gate: Gate | None = None
         self.result: Result | None = None
+        self.plots: PlotData | None = None
 
     def health(self) -> Health:
         """The finished run. Only the first call makes it."""
@@ -50,8 +56,16 @@ class Examination:
         return self._health
 
     def enforce(self) -> None:
-        if self.health().findings:
+        """The body has passed."""
+        health, gate = self.health(), self._gate
+        if gate and gate.refusal:
+            raise ModelHealthError(gate.refusal)
+        if health.findings:
             raise FindingsError(self.explanation())
+        if gate and self._item.config.getoption("modelhealth_update"):
+            with Progress(self._item, health) as progress:
+                gate.update(progress)
+            self._note_result(health)
 
     def explanation(self) -> str:
         """What any failure of this test should show."""
@@ -78,7 +92,10 @@ class Examination:
             raise
         self._seed = options.seed
         self._debugger = stops.debugger_for(config, options, setting)
-        return self._debugger.run() if self._debugger else run(options, setting)
+        health = self._debugger.run() if self._debugger else run(options, setting)
+        if config.getoption("modelhealth"):
+            self._gate = Gate(baseline_of(self._item), health, options, setting)
+        return health
 
     def _conclude(self, health: Health) -> Health:
         """The one place where a finished run becomes the test's verdict and its result.
@@ -93,9 +110,27 @@ class Examination:
             from pytest_modelhealth.report.tensorboard import write_tensorboard
 
             write_tensorboard(health.dump, folder)
-        self.result = result_of(health._record, context.verdict)
-        garbage.leave(self._item.config, self.result["parameters"])
+        if self._gate and not self._item.config.getoption("modelhealth_update"):
+            with Progress(self._item, health) as progress:
+                self._gate.check(progress)
+            if self._gate.result["changes"]:
+                context.reproduce += " --modelhealth"
+                context.accept = shlex.join(["pytest", self._test(), "--modelhealth-update"])
+        self._note_result(health)
+        self._add_to_reports(health)
+        garbage.leave(self._item.config, parameters_of(health._record))
         return health
+
+    def _note_result(self, health: Health) -> None:
+        self.result = result_of(health._record, health._context.verdict)
+        self.result["gate"] = self._gate.result if self._gate else None
+
+    def _add_to_reports(self, health: Health) -> None:
+        for finding in health.findings:  # for --junitxml
+            self._item.user_properties.append(("modelhealth", headline(finding)))
+        if any(path.suffix.lower() == ".html" for path in flags.reports(self._item.config)):
+            comparison = self._gate.comparison if self._gate else None
+            self.plots = plot_data(health._record, comparison, [x.layer for x in health.findings])
 
     def _given(self) -> dict[str, Any]:
         config = self._item.config
@@ -113,11 +148,14 @@ class Examination:
         parent = flags.folder(self._item.config, flag)
         return parent / file_name_of(self._item.nodeid) if parent else None
 
+    def _test(self) -> str:
+        path = os.path.relpath(self._item.path, self._item.config.invocation_params.dir)
+        return f"{Path(path).as_posix()}::{self._item.nodeid.partition('::')[2]}"
+
     def _command(self) -> str:
         config = self._item.config
         given = flags.command_line(config) | {"seed": self._seed}
-        path = Path(os.path.relpath(self._item.path, config.invocation_params.dir)).as_posix()
-        words = ["pytest", f"{path}::{self._item.nodeid.partition('::')[2]}"]
+        words = ["pytest", self._test()]
         return shlex.join(words + [f"--modelhealth-{name}={given[name]}" for name in sorted(given)])
 
 

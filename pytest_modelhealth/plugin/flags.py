@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ _RUN_OPTIONS = {
     "device": "the device, such as cpu or cuda",
 }
 _POLICIES = ("cpu", "skip", "fail")
+_REPORT_SUFFIXES = (".md", ".html", ".json")
+_LISTING_ONLY = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
 def add(parser: pytest.Parser) -> None:
@@ -22,8 +25,20 @@ def add(parser: pytest.Parser) -> None:
     group.addoption(
         "--modelhealth",
         action="store_true",
-        help="Collect *.modelhealth.{toml,yaml,yml,json} files, print the model health summary, "
-        "and fail if no model was examined.",
+        help="Compare each model with its baseline, collect *.modelhealth.{toml,yaml,yml,json} "
+        "files, print the model health summary, and fail if no model was examined.",
+    )
+    group.addoption(
+        "--modelhealth-update",
+        action="store_true",
+        help="Write baselines to __modelhealth__/ beside each test file. Implies --modelhealth.",
+    )
+    group.addoption(
+        "--modelhealth-report",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="Write a report, as .md, .html or .json. May repeat.",
     )
     for name, meaning in _RUN_OPTIONS.items():
         group.addoption(
@@ -60,6 +75,11 @@ def check(config: pytest.Config) -> None:
         path = folder(config, name)
         if path and path.exists() and not path.is_dir():
             raise pytest.UsageError(f"--modelhealth-{name} needs a folder, and {path} is a file.")
+    for path in reports(config):
+        if path.suffix.lower() not in _REPORT_SUFFIXES or path.is_dir():
+            raise pytest.UsageError(
+                f"--modelhealth-report needs a file that ends in .md, .html or .json, not {path}."
+            )
 
 
 def command_line(config: pytest.Config) -> dict[str, Any]:
@@ -83,6 +103,19 @@ def missing_device(config: pytest.Config) -> Any:
 def folder(config: pytest.Config, name: str) -> Path | None:
     given = config.getoption(f"modelhealth_{name}")
     return config.invocation_params.dir / Path(given).expanduser() if given else None
+
+
+def reports(config: pytest.Config) -> list[Path]:
+    given = config.getoption("modelhealth_report")
+    return [config.invocation_params.dir / Path(path).expanduser() for path in given]
+
+
+def on_github() -> bool:
+    return os.environ.get("GITHUB_ACTIONS") == "true" or bool(os.environ.get("GITHUB_STEP_SUMMARY"))
+
+
+def runs_tests(config: pytest.Config) -> bool:
+    return not any(config.getoption(name, False) for name in _LISTING_ONLY)
 
 
 def ini(config: pytest.Config, name: str) -> Any:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from pytest_modelhealth.plugin import flags
+
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
@@ -15,7 +17,10 @@ _NO_MODEL = (
     "--modelhealth fails this run, because no model was examined. Mark a test with "
     "@model_health(...), or add a *.modelhealth.toml file, and check that it is not skipped."
 )
-_LISTING_ONLY = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
+
+
+def outcome_of(report: pytest.TestReport) -> str:
+    return "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
 
 
 class Summary:
@@ -25,8 +30,7 @@ class Summary:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if result := getattr(report, "modelhealth", None):
-            xfailed = report.skipped and hasattr(report, "wasxfail")
-            self._tests[report.nodeid] = ("xfailed" if xfailed else report.outcome, result)
+            self._tests[report.nodeid] = (outcome_of(report), result)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._lacks_a_model() and session.exitstatus == pytest.ExitCode.OK:
@@ -55,6 +59,5 @@ class Summary:
                 terminalreporter.line(line)
 
     def _lacks_a_model(self) -> bool:
-        option = self._config.getoption
-        runs_tests = not any(option(name, False) for name in _LISTING_ONLY)
-        return bool(option("modelhealth")) and runs_tests and not self._tests
+        is_gated = bool(self._config.getoption("modelhealth"))
+        return is_gated and flags.runs_tests(self._config) and not self._tests

@@ -13,6 +13,15 @@ if TYPE_CHECKING:
     from pytest_modelhealth.dump.records import Record
 
 
+class GateResult(TypedDict):
+    status: str
+    message: str
+    baseline: str  # the file, from the root folder
+    runs: int
+    changes: list[list[str]]  # the first rows of the before-and-after table
+    changes_left_out: int
+
+
 class Result(TypedDict):
     models: list[str]  # class names
     parameters: int
@@ -24,13 +33,14 @@ class Result(TypedDict):
     findings: list[dict[str, Any]]
     notes: list[dict[str, Any]]
     skipped: dict[str, str]
+    gate: GateResult | None  # None with the gate off
 
 
 def result_of(record: Record, verdict: Verdict) -> Result:
     run = record.header.run
     result = Result(
         models=list(run.models.values()),
-        parameters=sum(math.prod(one.shape) for one in record.header.parameters.values()),
+        parameters=parameters_of(record),
         steps=len(record.store.steps()),
         seed=run.seed,
         device=run.device,
@@ -39,10 +49,15 @@ def result_of(record: Record, verdict: Verdict) -> Result:
         findings=[asdict(finding) for finding in verdict.findings],
         notes=[asdict(note) for note in verdict.notes],
         skipped=dict(verdict.skipped),
+        gate=None,
     )
     # A check may leave numpy or torch scalars in its evidence, and xdist carries neither.
     plain: Result = json.loads(json.dumps(result, default=_plain))
     return plain
+
+
+def parameters_of(record: Record) -> int:
+    return sum(math.prod(one.shape) for one in record.header.parameters.values())
 
 
 def finding_from(data: dict[str, Any]) -> Finding:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_modelhealth.report.findings import headline, note_lines, skipped_lines
-from pytest_modelhealth.report.result import Result, finding_from
+from pytest_modelhealth.report.result import GateResult, Result, finding_from
 from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.report.words import counted
 
@@ -24,6 +24,10 @@ def describe(result: Result) -> str:
         "" if result["seed"] is None else f"seed {result['seed']}",
     ]
     return ", ".join(filter(None, parts))
+
+
+def gate_line(gate: GateResult) -> str:
+    return f"Gate: {gate['status']}. {gate['message']}"
 
 
 def summary_lines(tests: Mapping[str, tuple[str, Result]], style: Style) -> list[str]:
@@ -56,6 +60,8 @@ def _details(result: Result, style: Style) -> list[str]:
     findings = result["findings"]
     shown = findings[: style.cap(_FINDINGS)]
     lines = inner.wrap(describe(result))
+    if gate := result["gate"]:
+        lines += inner.wrap(gate_line(gate))
     lines += [line for one in shown for line in inner.wrap(headline(finding_from(one)))]
     if rest := len(findings) - len(shown):
         lines.append(f"{counted(rest, 'more finding')}; {style.see_all}.")

@@ -1,0 +1,60 @@
+"""The gate under pytest: each test's baseline, and progress while further seeds run."""
+
+from __future__ import annotations
+
+import os
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from pytest_modelhealth.exam.gating import Baseline
+from pytest_modelhealth.gate.folders import baseline_path
+from pytest_modelhealth.gate.profile import SEEDS
+from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.plugin import garbage
+from pytest_modelhealth.plugin.orphans import name_beside_file
+from pytest_modelhealth.report.result import parameters_of
+from pytest_modelhealth.report.style import Style
+
+
+def baseline_of(item: pytest.Item) -> Baseline:
+    test = name_beside_file(item)
+    path = baseline_path(item.path.parent, test)
+    return Baseline(path, test, Path(os.path.relpath(path, item.config.rootpath)).as_posix())
+
+
+class Progress:
+    """Hears of each rerun, and counts them on one line of the terminal."""
+
+    def __init__(self, item: pytest.Item, health: Health) -> None:
+        self._item, self._parameters = item, parameters_of(health._record)
+        self._announced = False
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._announced:
+            self._write("\n")
+
+    def __call__(self, seed: int) -> None:
+        garbage.leave(self._item.config, self._parameters)
+        garbage.collect_if_due(self._item.config)
+        if not self._announced:
+            name = Style().plain(self._item.name)
+            self._write(f"modelhealth: up to {SEEDS} seeds for {name}:", new_line=True)
+            self._announced = True
+        self._write(f" {seed}")
+
+    def _write(self, text: str, *, new_line: bool = False) -> None:
+        manager = self._item.config.pluginmanager
+        terminal, capture = map(manager.get_plugin, ("terminalreporter", "capturemanager"))
+        if terminal is None:
+            return
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            if new_line:
+                terminal.ensure_newline()
+                if self._item.config.get_terminal_writer().width_of_current_line:
+                    terminal.write("\n")
+            terminal.write(text, flush=True)

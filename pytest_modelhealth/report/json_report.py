@@ -1,0 +1,38 @@
+"""The report for programs."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pytest_modelhealth.report.entries import Entry
+
+VERSION = 1
+
+
+def json_report(entries: Sequence[Entry]) -> str:
+    tests = [_test(entry) for entry in sorted(entries, key=lambda entry: entry.nodeid)]
+    return json.dumps({"version": VERSION, "tests": _strict(tests)}, indent=2) + "\n"
+
+
+def _test(entry: Entry) -> dict[str, Any]:
+    head = {"nodeid": entry.nodeid, "outcome": entry.outcome, "error": entry.error or None}
+    return {
+        **head,
+        "findings": [],
+        "notes": [],
+        "skipped": {},
+        "gate": None,
+        **(entry.result or {}),
+    }
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become the strings "nan", "inf" and "-inf"."""
+    if isinstance(value, dict):
+        return {key: _strict(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_strict, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
