@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any, cast
 
-import numpy as np
-
 from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
 from pytest_modelhealth.backends.thinc.layout import Layer, Layout, Weight
 from pytest_modelhealth.backends.thinc.values import Array, arrays_in, as_tensor, floats_in
@@ -98,16 +96,13 @@ class Recorder:
         return recorded
 
     def _measure(self, owner: Layer | Weight, role: str, arrays: list[Array]) -> None:
-        for slot, array in enumerate(arrays):
-            tensor = as_tensor(array)
-            if (role, slot) not in owner.tensor_ids:
-                # The meter reads unsigned integers as floats, but checks must know them for ids.
-                typed = as_tensor(array.astype(np.int64)) if array.dtype.kind == "u" else tensor
-                owner.tensor_ids[role, slot] = self._ledger.register(owner.name, role, slot, typed)
+        # Unsigned integers are spaCy's hashes, whose size says nothing.
+        for slot, array in enumerate(one for one in arrays if one.dtype.kind != "u"):
+            tensor, ids = as_tensor(array), owner.tensor_ids
+            if (role, slot) not in ids:
+                ids[role, slot] = self._ledger.register(owner.name, role, slot, tensor)
             row = self._ledger.meter.add(tensor)
-            self._ledger.enter(
-                owner.tensor_ids[role, slot], row, array.copy() if owner.keep else None
-            )
+            self._ledger.enter(ids[role, slot], row, array.copy() if owner.keep else None)
 
     def _mark_kept(self, keep: Any) -> None:
         layers, weights = list(self._layout.layers.values()), self._layout.weights

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +30,7 @@ from pytest_modelhealth.spec.options import Options
 class _Result:
     layer: Layer
     output: Any
+    padding: int  # the rows that `with_array` put before the first sample
     has_drawn: bool  # whether it moved a global random generator
 
     def site(self) -> dict[str, Any]:
@@ -67,15 +67,18 @@ class Evaluation:
 
     def _pass(self, inputs: Any, seed: int = 0) -> list[_Result]:
         results: list[_Result] = []
+        pads = [0]
 
         def listener(call: Call) -> Call:
             def watched(model: Any, X: Any, is_train: bool) -> tuple[Any, Backprop]:
-                if (layer := self._subject.layout.layers.get(id(model))) is None:
-                    return call(model, X, is_train)
                 before = RandomState() if seed else None
+                joins = stock_module(model) == "with_array" and isinstance(X, list)
+                pads.append(model.attrs["pad"] if joins else pads[-1])
                 Y, backprop = call(model, X, is_train)
-                has_drawn = before is not None and RandomState().host_differs(before)
-                results.append(_Result(layer, copied(Y), has_drawn))
+                pads.pop()
+                if layer := self._subject.layout.layers.get(id(model)):
+                    has_drawn = before is not None and RandomState().host_differs(before)
+                    results.append(_Result(layer, copied(Y), pads[-1], has_drawn))
                 return Y, backprop
 
             return watched
@@ -103,7 +106,7 @@ class Evaluation:
 
     def _repeats(self, first: list[_Result]) -> bool:
         second = self._pass(self._inputs, seed=1)
-        change, origin = _origin(first, second, _whole)
+        change, origin = _origin(first, second, lambda result: _whole(result.output))
         if change <= ROUNDING:
             return True
         result = second[origin]
@@ -116,7 +119,9 @@ class Evaluation:
         return False
 
     def _leak(self, kind: str, first: list[_Result], variant: Any) -> None:
-        part = partial(first_rows, one_position=kind == "causal-leak")
+        def part(result: _Result) -> Array | None:
+            return first_rows(result.output, result.padding, one_position=kind == "causal-leak")
+
         change, origin = _origin(first, self._pass(variant), part)
         if change <= ROUNDING:
             return
@@ -149,12 +154,12 @@ def _spread(value: Any) -> float:
 
 
 def _origin(
-    first: list[_Result], second: list[_Result], part: Callable[[Any], Array | None]
+    first: list[_Result], second: list[_Result], part: Callable[[_Result], Array | None]
 ) -> tuple[float, int]:
     """How much a part of the prediction changed, and which result began the change."""
 
     def change(one: _Result, other: _Result) -> float:
-        old, new = part(one.output), part(other.output)
+        old, new = part(one), part(other)
         if old is None or new is None or not old.size:
             return 0.0
         size = relative_change(as_tensor(old), as_tensor(new))

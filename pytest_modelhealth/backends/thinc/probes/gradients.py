@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
-from pytest_modelhealth.backends.thinc.layout import Layer, Weight
+from pytest_modelhealth.backends.thinc.layout import Layer, Weight, WrappedParam
+from pytest_modelhealth.backends.thinc.paths import stock_module
 from pytest_modelhealth.backends.thinc.probes.subject import Subject, switch_on
 from pytest_modelhealth.backends.thinc.values import Array, as_tensor, floats_in, map_floats
 from pytest_modelhealth.backends.torch.probes.symmetry import DOUBTFUL_SHARE, Copies
@@ -97,16 +98,19 @@ def _obstacle(subject: Subject, weight: Weight, seen: _Backward) -> dict[str, An
 
     cut = {"producer": owner.name, "reaches_loss": True}
     if seen.squares.get(owner.name):
-        if weight.param.gradient() is None:
-            return {"cut": site(owner.name, "its backprop calls no inc_grad, which") | cut}
-        return {}
+        if weight.param.gradient() is not None:
+            return {}
+        if stock_module(owner.model) and not isinstance(weight.param, WrappedParam):
+            weight.info.trainable = False  # by design, as an LSTM's first state is
+            return {}
+        return {"cut": site(owner.name, "backprop with no inc_grad") | cut}
     caller = next((path for path in lineage(owner.name) if path in seen.squares), owner.name)
     if caller != owner.name and owner.node.left is not None and nodes[caller].definition:
-        return {"cut": site(caller, "its backprop leaves out a child's, which") | cut}
+        return {"cut": site(caller, "backprop that skips a child") | cut}
     after = _downstream(subject, owner.name)
     for layer in seen.blockers:  # the innermost comes first
         if any(is_under(name, layer.name) for name in after):
-            return {"blocker": site(layer.name, "its backprop")}
+            return {"blocker": site(layer.name, "backprop")}
     return {}
 
 

@@ -11,7 +11,7 @@ from pytest_modelhealth.backends.thinc.values import Array, copied, floats_in, i
 from pytest_modelhealth.backends.torch.probes.subject import CannotProbe
 
 
-def first_rows(value: Any, *, one_position: bool) -> Array | None:
+def first_rows(value: Any, padding: int, *, one_position: bool) -> Array | None:
     """The values of the first sample, or of its first position."""
     if isinstance(value, Padded):
         value = value.data[:, list(value.indices).index(0)]
@@ -19,8 +19,8 @@ def first_rows(value: Any, *, one_position: bool) -> Array | None:
         value = value[0]
     if not (arrays := floats_in(value)):
         return None
-    array = np.atleast_1d(arrays[0])
-    return (array[:1, :1] if one_position and array.ndim > 2 else array[:1]).copy()
+    array = np.atleast_1d(arrays[0])[padding:]
+    return array[:1, :1] if one_position and array.ndim > 2 else array[:1]
 
 
 def others_replaced(inputs: Any) -> Any:
