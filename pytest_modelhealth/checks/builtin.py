@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from pytest_modelhealth.checks import (
     dependence,
     idle,
+    loops,
     losses,
     ranks,
     scales,
     stability,
     units,
-    unstepped,
     updates,
 )
 from pytest_modelhealth.checks.evidence import Evidence, skip
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 Check = Callable[[Evidence], Iterator[Finding]]
 # These need a first step with real numbers in it.
 _OF_NUMBERS: dict[str, Check] = {
-    "not-updated": updates.not_updated,
+    "not-updated": loops.not_updated,
     "vanishing-gradient": scales.vanishing,
     "exploding": scales.exploding,
     "dead-units": units.dead,
@@ -41,7 +41,6 @@ _OF_NUMBERS: dict[str, Check] = {
 _OF_STRUCTURE: tuple[Check, ...] = (
     idle.check,
     updates.unregistered,
-    unstepped.check,
     losses.misuse,
     dependence.leaks,
     dependence.nondeterminism,

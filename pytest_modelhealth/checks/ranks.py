@@ -43,12 +43,17 @@ _MESSAGES = {
 class _Gaps:
     """For each role and parameter at one step: the worst relative gap to the first rank."""
 
+    step: int
     sizes: NDArray[np.float64]
     ranks: NDArray[np.int64]
     has_moved: bool
 
     def differ(self, role: int) -> list[int]:
         return list(map(int, np.flatnonzero(self.sizes[role] > TOLERANCE)))
+
+    def at(self, role: int, index: int) -> tuple[int, int, float]:
+        """The step, the rank and the gap."""
+        return self.step, int(self.ranks[role, index]), float(self.sizes[role, index])
 
 
 def divergence(evidence: Evidence, records: Sequence[Record]) -> Iterator[Finding]:
@@ -61,30 +66,31 @@ def divergence(evidence: Evidence, records: Sequence[Record]) -> Iterator[Findin
         yield skip(KIND, "every parameter is sharded, so the ranks hold no copies to compare")
         return
     ids = [_ids(record, names) for record in records]
-    unaveraged: tuple[int, _Gaps] | None = None
+    # A loop may average by hand after backward(), so gradients that differ prove nothing until
+    # the weights drift apart. `suspect` is where they began to differ, if no move has cleared them.
+    suspect: _Gaps | None = None
+    has_moved = False
     for step in evidence.indices:
         gaps = _compare(records, ids, step)
-        if found := gaps.differ(_WEIGHT):
-            yield _finding(evidence, records, names, found, _WEIGHT, step, gaps)
+        role = _WEIGHT if gaps.differ(_WEIGHT) else _UPDATE
+        if role == _UPDATE and (has_moved or suspect is None):
+            suspect = gaps if gaps.differ(_GRADIENT) else None
+        if drifting := gaps.differ(role):
+            if suspect and (local := _unaveraged(suspect, drifting)):
+                gaps, role, drifting = suspect, _GRADIENT, local
+            yield _finding(
+                evidence, records[0], [names[i] for i in drifting], role, gaps.at(role, drifting[0])
+            )
             return
-        if found := gaps.differ(_UPDATE):
-            # A loop may average by hand after backward(), so gradients prove nothing alone.
-            local = [index for index in gaps.differ(_GRADIENT) if _drifts(gaps, index, found)]
-            step, gaps = unaveraged if local and unaveraged else (step, gaps)
-            role = _GRADIENT if local else _UPDATE
-            yield _finding(evidence, records, names, local or found, role, step, gaps)
-            return
-        if gaps.has_moved or not gaps.differ(_GRADIENT):
-            unaveraged = None
-        else:
-            unaveraged = unaveraged or (step, gaps)
-    if unaveraged:
+        has_moved = gaps.has_moved
+    if suspect and not has_moved:
         yield skip(KIND, "the ranks' gradients differ, but no weight has moved yet to confirm it")
 
 
-def _drifts(gaps: _Gaps, index: int, found: list[int]) -> bool:
-    """Adam's first update is a sign, so the statistics of a few small ones can agree by chance."""
-    return index in found or 2 * len(found) > len(gaps.differ(_GRADIENT))
+def _unaveraged(suspect: _Gaps, drifting: list[int]) -> list[int]:
+    """Adam's first update is a sign, so the statistics of a few of them can agree by chance."""
+    unequal = suspect.differ(_GRADIENT)
+    return unequal if 2 * len(drifting) > len(unequal) else [i for i in unequal if i in drifting]
 
 
 def _replicated(evidence: Evidence) -> list[str]:
@@ -112,42 +118,36 @@ def _compare(records: Sequence[Record], ids: list[NDArray[np.int64]], step: int)
     for index in range(1, len(records)):
         gaps = _relative_gap(first, rows_of(index))
         ranks[gaps > sizes], sizes = records[index].header.run.rank, np.maximum(sizes, gaps)
-    return _Gaps(sizes, ranks, bool(first[_UPDATE, :, ABS_SUM].any()))
+    return _Gaps(step, sizes, ranks, bool(first[_UPDATE, :, ABS_SUM].any()))
 
 
 def _relative_gap(first: Rows, other: Rows) -> NDArray[np.float64]:
     """0 where a rank lacks the tensor, as a pipeline's stage does, or holds NaN in it."""
-    change, scale = np.abs(first - other), np.maximum(np.abs(first), np.abs(other))
+    scale = np.maximum(np.abs(first), np.abs(other))
     scale[..., SUM] = scale[..., ABS_SUM]
-    columns = [SUM, ABS_SUM, SQUARE_SUM]
     with np.errstate(all="ignore"):
-        gaps = np.nan_to_num(change[..., columns] / scale[..., columns]).max(axis=-1)
+        gaps = np.abs(first - other) / scale
+    gaps = np.nan_to_num(gaps[..., [SUM, ABS_SUM, SQUARE_SUM]]).max(axis=-1)
     is_held = (first[_WEIGHT, :, COUNT] > 0) & (other[_WEIGHT, :, COUNT] > 0)
     return np.where(is_held & ~nonfinite_rows(first) & ~nonfinite_rows(other), gaps, 0.0)
 
 
 def _finding(
-    evidence: Evidence,
-    records: Sequence[Record],
-    names: list[str],
-    found: list[int],
-    role: int,
-    step: int,
-    gaps: _Gaps,
+    evidence: Evidence, first: Record, names: list[str], role: int, worst: tuple[int, int, float]
 ) -> Finding:
-    name, rank, gap = names[found[0]], gaps.ranks[role, found[0]], gaps.sizes[role, found[0]]
+    name, (step, rank, gap) = names[0], worst
     owner = evidence.nodes.get(parent_of(name))
     what, hint = _MESSAGES[role]
-    more = f", as do those of {len(found) - 1} more parameters" if len(found) > 1 else ""
+    more = f", as do those of {len(names) - 1} more parameters" if len(names) > 1 else ""
     return evidence.finding(
         KIND,
         owner.name if owner and owner.is_leaf and owner.name else name,
-        f"{what} between rank {records[0].header.run.rank} and rank {rank}{more}",
+        f"{what} between rank {first.header.run.rank} and rank {rank}{more}",
         hint,
         step=step,
         rank=rank,
         relative_gap=gap,
-        parameters=len(found),
+        parameters=len(names),
     )
 
 

@@ -61,7 +61,7 @@ class Follower:
                 f"the loss scaler skipped all {session.overflows} steps as it searched for its "
                 "scale. Train for longer, or lower its init_scale"
             )
-        elif session.roster.steps_made():
+        elif session.roster.steps_made:
             cause = (
                 "an optimizer steps, but not on the parameters of a torch.nn.Module that is "
                 "called. If it holds float32 copies of them, turn half precision off for this run"
@@ -113,6 +113,8 @@ class Stopper(Follower):
         super().__init__(options, Steps(options.steps), root, folder, hook)
         self.has_stopped = False
         self._on_step = on_step
+        self._lead = 0
+        self._in_vain = 0  # steps in a row that brought the recording no further
 
     @property
     def explains_errors(self) -> bool:
@@ -128,14 +130,12 @@ class Stopper(Follower):
                 raise StopTraining
             return
         self._on_step()
-        in_vain = session.roster.steps_made() + session.overflows
-        if session.is_complete or (not session.lead and in_vain >= self._most_steps_in_vain):
+        self._in_vain = 0 if session.lead > self._lead else self._in_vain + 1
+        self._lead = session.lead
+        most = max(PATIENCE * self.options.steps, 100) + len(session.roster.alive())
+        if session.is_complete or self._in_vain >= most:
             self.has_stopped = True
             self._stop()
-
-    @property
-    def _most_steps_in_vain(self) -> int:
-        return max(PATIENCE * self.options.steps, 100)
 
     def _stop(self) -> None:
         __tracebackhide__ = True

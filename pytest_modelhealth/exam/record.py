@@ -99,7 +99,7 @@ class Recording:
         if run.rank or run.world_size == 1 or self._folder is None:
             return DumpAnalyzer._of([self._record])
         folder = self._folder
-        patience.wait_until(lambda: DumpAnalyzer(folder).partial is None, patience.time_limit())
+        patience.wait_until(lambda: _is_whole(folder), patience.time_limit())
         return DumpAnalyzer(folder)
 
     @cached_property
@@ -121,3 +121,9 @@ class Recording:
             elsewhere = Verdict(skipped=dict.fromkeys(CHECK_KINDS, "only rank 0 reports"))
             return Health(dump, elsewhere, predict)
         return conclude(dump, self._options, self._hook, predict)
+
+
+def _is_whole(folder: Path) -> bool:
+    with suppress(ModelHealthError):  # a rank may be replacing its part of an earlier run just now
+        return DumpAnalyzer(folder).partial is None
+    return False

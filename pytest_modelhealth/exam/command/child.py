@@ -39,7 +39,7 @@ class _Child(Stopper):
     def at_exit(self) -> None:
         """The program ended, or failed, before it was stopped."""
         session = self.session
-        has_trained = session.tally.backward_passes or session.roster.steps_made()
+        has_trained = session.tally.backward_passes or session.roster.steps_made
         if self.is_closed or self._owner not in (None, os.getpid()):
             return
         error = getattr(sys, "last_value", None)

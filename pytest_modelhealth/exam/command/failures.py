@@ -21,6 +21,7 @@ _ESCAPES = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 _OUR_FRAMES = re.compile(
     r'^(.*)File ".*\Wsite\Wpytest_modelhealth\W.*\n(?:\1  .*\n)*', re.MULTILINE
 )
+_FIRST_TO_FAIL = re.compile(r"first observed failure.*?\brank\s*:\s*(\d+)", re.DOTALL)  # torchrun
 
 
 def problem(exchange: Exchange, status: int | None, silent_for: float | None) -> str | None:
@@ -38,11 +39,13 @@ def problem(exchange: Exchange, status: int | None, silent_for: float | None) ->
     if status:
         crash = f"The command {_ending(status)} before it had made its steps."
         is_usage = refusal and not refusal.startswith("No optimizer step")
-        return refusal if is_usage else " ".join([crash, *_by_rank(outcomes)])
+        return refusal if is_usage else " ".join([crash, *_by_rank(exchange, outcomes)])
     if refusal or (has_all and exchange.has_claims()):
         return refusal
     if exchange.has_claims():
-        return " ".join(["A process of the command died as it trained.", *_by_rank(outcomes)])
+        return " ".join(
+            ["A process of the command died as it trained.", *_by_rank(exchange, outcomes)]
+        )
     if exchange.progress() is None:
         return (
             "No optimizer step was recorded: the command ended, and no Python in it imported "
@@ -58,8 +61,14 @@ def _ending(status: int) -> str:
     return f"failed with exit status {status}"
 
 
-def _by_rank(outcomes: list[Outcome]) -> list[str]:
+def _by_rank(exchange: Exchange, outcomes: list[Outcome]) -> list[str]:
+    """When a rank dies the others fail too, and only the launcher knows which went first."""
     raised = [one for one in outcomes if one.raised][:_NAMED_RANKS]
+    first = _FIRST_TO_FAIL.search(_tail(exchange.output))
+    if first:
+        raised = [one for one in outcomes if one.raised and one.rank == int(first[1])]
+        if not raised:
+            return [f"Rank {first[1]} died first."]
     return [
         f"{f'Rank {one.rank}' if one.world_size > 1 else 'It'} raised "
         f"{str(one.raised).strip().splitlines()[0]:.200}"
@@ -85,10 +94,13 @@ def remains(exchange: Exchange, folder: Path, *, is_kept: bool) -> str:
 
 def end_of(output: Path) -> str:
     """The last lines, as a terminal would show them after progress bars have redrawn."""
-    with output.open("rb") as file:
-        file.seek(max(0, output.stat().st_size - _TAIL_BYTES))
-        text = _ESCAPES.sub("", file.read(_TAIL_BYTES).decode(errors="replace"))
-    text = _OUR_FRAMES.sub("", text)
+    text = _OUR_FRAMES.sub("", _tail(output))
     lines = [line.rstrip().rpartition("\r")[2][:_LINE_LENGTH] for line in text.split("\n")]
     shown = [f"  {line}" for line in lines if line][-_TAIL_LINES:]
     return "\n".join(shown) or "  (it printed nothing)"
+
+
+def _tail(output: Path) -> str:
+    with output.open("rb") as file:
+        file.seek(max(0, output.stat().st_size - _TAIL_BYTES))
+        return _ESCAPES.sub("", file.read(_TAIL_BYTES).decode(errors="replace"))

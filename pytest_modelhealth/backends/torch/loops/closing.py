@@ -56,9 +56,21 @@ def conclude(session: Session, hook: Any, *, probe: bool) -> Any:
         if hook:
             model, prediction = one.layout.model, predictions[-1]
             hook.pytest_modelhealth_evaluation_end(model=model, prediction=prediction)
+    if session.models.tracked:
+        _note_mistakes(session)
     if len(session.models.tracked) > 1:
         _blame_models(session.record().header)
     return predictions[0] if predictions else None
+
+
+def _note_mistakes(session: Session) -> None:
+    probes, models = session.record().header.probes, session.models
+    cleared = {index: line for one in models.tracked for index, line in one.cleared.items()}
+    for index, location in cleared.items():
+        probes.setdefault("cleared", []).append({"optimizer": index, "location": location})
+    held = session.roster.ever_held().union(*(one.parameter_ids() for one in models.tracked))
+    for facts in models.outsiders.with_gradient(held):
+        probes.setdefault("unheld", []).append(facts)
 
 
 def _blame_models(header: Header) -> None:
@@ -70,7 +82,7 @@ def _blame_models(header: Header) -> None:
 
 def _note_untrained(one: Tracked, lead: int) -> None:
     """No recorded step speaks of these parameters, so only one check may judge them."""
-    stepped = set().union(*(holder.held for holder in one.holders if holder.steps))
+    stepped = set().union(*(holder.stepped for holder in one.holders))
     groups: dict[bool, list[Weight]] = defaultdict(list)
     for weight in one.layout.weights.values():
         if weight.info.trainable and not weight.tensor_ids:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -33,8 +34,12 @@ def variables() -> Iterator[tuple[str, Any]]:
         frame = frame.f_back
     for frame in reversed(frames):
         used = [name for name in frame.f_code.co_names if name in frame.f_globals]
-        yield from ((name, value) for name, value in list(frame.f_locals.items()) if name != "self")
+        local = dict(frame.f_locals)
+        owner = local.pop("self", None)
+        yield from local.items()
         yield from ((name, frame.f_globals[name]) for name in used)
+        with suppress(AttributeError):  # the attributes of a trainer object
+            yield from list(object.__getattribute__(owner, "__dict__").items())
 
 
 def live_modules() -> list[nn.Module]:

@@ -16,9 +16,10 @@ from pytest_modelhealth.backends.torch.keeping import require_match
 from pytest_modelhealth.backends.torch.layout import Layout
 from pytest_modelhealth.backends.torch.loops import discovery
 from pytest_modelhealth.backends.torch.loops.discovery import parameter_ids
+from pytest_modelhealth.backends.torch.loops.outsiders import Outsiders
 from pytest_modelhealth.backends.torch.loops.roster import Roster
 from pytest_modelhealth.backends.torch.loops.tracked import WAITING, Tracked
-from pytest_modelhealth.dump.records import Record
+from pytest_modelhealth.dump.records import Header, Record
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
 from pytest_modelhealth.spec.options import Options
 
@@ -56,6 +57,7 @@ class Models:
     ) -> None:
         self.tracked: list[Tracked] = []
         self.passed_over: dict[str, str] = {}  # what `component` did not pick: name -> class
+        self.outsiders = Outsiders()
         self._given = given_models(options.model)
         self._options, self._roster, self._root = options, roster, root
         self._open_record, self._before_pass = open_record, before_pass
@@ -94,6 +96,17 @@ class Models:
             for weight in one.layout.weights.values():
                 if weight.info.optimizer in (None, WAITING):
                     weight.info.optimizer = WAITING if id(weight.tensor) in waiting else None
+
+    def note_outsider(self, called: nn.Module) -> None:
+        """Only where the user has not said which models matter."""
+        if self._given or self._options.component or any(one.is_inside for one in self.tracked):
+            return
+        if self._roster.alive():
+            self.outsiders.see(called, self._examined, self._here)
+
+    def _here(self) -> str | None:
+        header = self._open_record().header if self.tracked else Header()
+        return Locator(self._root, header).here()
 
     def missed_component(self) -> ModelHealthError | None:
         if self._options.component and self.passed_over and not self.tracked:
@@ -135,6 +148,9 @@ class Models:
         self._examined |= held
         known = {id(part) for one in self.tracked for part in one.layout.model.modules()}
         models = [m for m in discovery.find_models(held, called, args) if id(m) not in known]
+        # The collector's order changes from run to run, and names must not.
+        order = [tensor for one in self._roster.alive() for tensor in one.in_order()]
+        models.sort(key=lambda model: _first_position(order, parameter_ids(model)))
         taken = self._open_record().header.nodes if self.tracked else ()
         return discovery.name_models(models, taken)
 
@@ -157,3 +173,7 @@ class Models:
         self.tracked += new
         self.assign()
         return new
+
+
+def _first_position(order: list[int], among: set[int]) -> int:
+    return next((position for position, one in enumerate(order) if one in among), len(order))

@@ -105,6 +105,7 @@ class Session:
             roots = roots if isinstance(roots, list | tuple) else [roots]
             losses = [t for t in roots if isinstance(t, torch.Tensor) and t.numel() == 1]
             self.tally.add(losses if listeners else [])
+            self.models.outsiders.backward_done()
             for one in listeners:
                 one.backward_done(losses)
         self._on_event()
@@ -112,7 +113,8 @@ class Session:
     def before_update(self, optimizer: Optimizer) -> None:
         __tracebackhide__ = True
         member = self.roster.member(optimizer)
-        if member.index is None and not member.steps:
+        if not member.stepped:
+            self.roster.begin(member)
             self._look()
             self._refresh()
             self._arm()
@@ -133,6 +135,7 @@ class Session:
                 one.discard()
         else:
             self.close_step(member, updated)
+        self.roster.steps_made += 1
         self.tally.backward_passes, self._step_has_begun = 0, False
         for one in self.models.tracked:
             one.foreign_steps += bool(one.passes.count)
@@ -144,8 +147,6 @@ class Session:
         step = member.steps
         member.steps += 1
         self.lead = max(self.lead, member.steps) if updated else self.lead
-        if step == 0:
-            self.models.assign()
         for one in updated:
             if step not in self._steps:
                 if one.is_listening:
@@ -206,6 +207,7 @@ class Session:
             if not is_known and torch.is_grad_enabled() and _current_graph_task_id() == -1:
                 with DisableTorchFunction():
                     found = self._look(module, (*args, *kwargs.values()))
+                    self.models.note_outsider(module)
                 if found:
                     return nn.Module.__call__(module, *args, **kwargs)  # through the new listeners
             return call(module, *args, **kwargs)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
+from traceback import walk_stack
+from types import FrameType
 from typing import Any, Protocol
 
 import torch
@@ -63,14 +66,15 @@ class Taps:
     def __init__(self, events: Events) -> None:
         self._events = events
         self._in_backward = False
-        self._stepping: list[Optimizer] = []  # outermost first
+        self._stepping: list[tuple[Optimizer, FrameType]] = []  # outermost first
         self._updating = False
         self._steps_seen = 0
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(patched(Optimizer, "__init__", self._tap_construction))
+            for name in ("__init__", "__setstate__"):
+                stack.enter_context(patched(Optimizer, name, self._tap_construction))
             stack.enter_context(patched(torch.autograd, "backward", self._tap_backward))
             for cls in family(torch.amp.GradScaler):
                 for name, tap in (("scale", self._tap_scale), ("step", self._tap_scaled_step)):
@@ -128,9 +132,12 @@ class Taps:
         __tracebackhide__ = True
         if _probes:
             raise CannotProbe("a further backward pass would step the optimizer")
-        self._stepping.append(optimizer)
+        caller = sys._getframe(1)
+        if self._stepping and all(self._stepping[0][1] is not f for f, _ in walk_stack(caller)):
+            self._stepping, self._updating = [], False  # that step raised, and the loop went on
+        self._stepping.append((optimizer, caller))
         if len(self._stepping) > 1:
-            if optimizer is not self._stepping[0]:
+            if optimizer is not self._stepping[0][0]:
                 self._events.optimizer_wrapped(optimizer)
             return None
         if callable(kwargs.get("closure")):

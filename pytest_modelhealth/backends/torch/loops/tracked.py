@@ -18,6 +18,7 @@ from pytest_modelhealth.backends.torch.loops.passes import Autocast, Passes
 from pytest_modelhealth.backends.torch.loops.ranks import collectives_refused
 from pytest_modelhealth.backends.torch.loops.roster import Member
 from pytest_modelhealth.backends.torch.loops.taps import untapped
+from pytest_modelhealth.backends.torch.meter import local
 from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises
 from pytest_modelhealth.backends.torch.recorder import Recorder
@@ -45,13 +46,15 @@ class Tracked:
         self.with_gradient: set[Weight] = set()  # of those whose optimizer has not stepped
         self.is_updating = False
         self.was_recorded = False
+        self.cleared: dict[int, str | None] = {}  # optimizers that never met a gradient, and where
+        self._seen_updating: set[int] = set()
         self._before_pass = before_pass
         self._trainable = set(layout.trainable())
         self._autocast: Autocast | None = None
         self._listening: ExitStack | None = None
         self._watching = ExitStack()
         self._watched: Callable[[torch.Tensor], None] | None = None
-        self._inside = False
+        self.is_inside = False
         self._eval_mark: tuple[int, int] | None = None  # ledger entries and passes before eval mode
         self._updated_by: set[int] = set()  # optimizers, since graphs were last let go
         self._last_passes = Passes()
@@ -108,6 +111,11 @@ class Tracked:
             if not self.recorder.weights.has_gradients:
                 self.recorder.weights.note_gradients()
             self.recorder.before_update(optimizer, index)
+            if index in self.cleared or index not in self._seen_updating:
+                self._seen_updating.add(index)
+                self.cleared.pop(index, None)
+                if self.prober.is_active and not _holds_a_gradient(optimizer):
+                    self.cleared[index] = self.layout.locator.here()
 
     def after_update(self, index: int, step: int, loss: torch.Tensor | None, scale: float) -> Chunk:
         # Another optimizer of this model may yet send gradients through the same graph.
@@ -159,18 +167,18 @@ class Tracked:
             __tracebackhide__ = True
             if id(module) not in layers or self.is_updating:
                 return call(module, *args, **kwargs)
-            if self._inside or _current_graph_task_id() != -1:
+            if self.is_inside or _current_graph_task_id() != -1:
                 return recorded(module, *args, **kwargs)
             is_training = torch.is_grad_enabled()
             if is_training and (self._before_pass() or self._prepare()):
                 return nn.Module.__call__(module, *args, **kwargs)  # through the new listeners
-            self._inside = True
+            self.is_inside = True
             try:
                 if not is_training:
                     return recorded(module, *args, **kwargs)
                 return self._pass(recorded, layers[id(module)], args, kwargs)
             finally:
-                self._inside = False
+                self.is_inside = False
 
         return gated_call
 
@@ -209,6 +217,15 @@ class Tracked:
         with DisableTorchFunction():
             passes.end(kept, output)
         return output
+
+
+def _holds_a_gradient(optimizer: Optimizer) -> bool:
+    """A shard of a gradient may be empty or zero, and counts all the same."""
+    gradients = (t.grad for group in optimizer.param_groups for t in group["params"])
+    return any(
+        g is not None and (local(g) is not g or g.layout != torch.strided or bool(g.any()))
+        for g in gradients
+    )
 
 
 @contextmanager
