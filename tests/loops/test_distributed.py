@@ -109,7 +109,7 @@ def test_train_stops_a_sharded_program_under_torchrun(torchrun, alone):
 
 def test_a_rank_that_dies_is_named_and_its_finished_steps_can_be_read(torchrun, tmp_path, capsys):
     assert main(["run", "--dump", str(tmp_path), "--", *torchrun("dies")]) == 2
-    assert "Rank 1 died" in capsys.readouterr().err
+    assert "Rank 1 died first" in capsys.readouterr().err
     dump = DumpAnalyzer(tmp_path)
     assert dump.get_iterations(ranks=1) == [0, 1]
     assert "did not finish" in dump.partial

@@ -167,7 +167,7 @@ def test_validation_passes_are_left_out(gradients):
         optimizer = torch.optim.Adam(model.parameters())
         for step in range(3):
             with torch.set_grad_enabled(gradients):
-                for _ in range(70):
+                for _ in range(20):
                     model.eval()(torch.full((2, 8), 1e6)).exp()
             optimizer.zero_grad()
             loss_of(model.train(), step).backward()

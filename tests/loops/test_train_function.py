@@ -114,6 +114,17 @@ def test_a_module_beside_the_model_that_no_optimizer_holds_is_named(is_training)
     assert bool(health.findings) == is_training
 
 
+def test_an_optimizer_built_before_the_model_was_replaced_is_named():
+    def main():
+        model = mlp()
+        optimizer = Adam(model.parameters())
+        model = mlp()
+        train(model, FOR_EVER, optimizer)
+
+    (finding,) = examine(train=main).findings
+    assert "no optimizer holds it" in finding.message
+
+
 def test_an_optimizer_that_is_built_anew_goes_on_counting():
     def main():
         model = mlp()

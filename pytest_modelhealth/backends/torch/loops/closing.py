@@ -69,7 +69,8 @@ def _note_mistakes(session: Session) -> None:
     for index, location in cleared.items():
         probes.setdefault("cleared", []).append({"optimizer": index, "location": location})
     held = session.roster.ever_held().union(*(one.parameter_ids() for one in models.tracked))
-    for facts in models.outsiders.with_gradient(held):
+    for one in models.outsiders.with_gradient(held):
+        facts = {"name": one.name, "is_training": one.is_training, "location": one.location}
         probes.setdefault("unheld", []).append(facts)
 
 

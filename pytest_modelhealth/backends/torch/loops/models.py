@@ -72,9 +72,11 @@ class Models:
         if found and (component := self._options.component):
             self.passed_over |= {name: type(model).__name__ for name, model in found.items()}
             found = {} if self.tracked else discovery.pick(found, component)
-        if len(found) == 1 and not self.tracked:
-            found = {"": next(iter(found.values()))}
         return self._track(found)
+
+    def adopt_outsiders(self) -> None:
+        """The optimizer holds nothing that is in use, so what gets the gradients is the model."""
+        self._track({one.name: one.module for one in self.outsiders.with_gradient(set())})
 
     def restart(self) -> None:
         """Forget passes that were not training, and all that they taught of the models."""
@@ -158,6 +160,8 @@ class Models:
         if not found:
             return []
         record, is_first = self._open_record(), not self.tracked
+        if is_first and len(found) == 1:
+            found = {"": next(iter(found.values()))}
         header = record.header
         layouts = [
             Layout(model, header, Locator(self._root, header), root)

@@ -6,9 +6,11 @@ import gc
 from dataclasses import dataclass, field
 from weakref import ref
 
+import torch
 from torch.optim import Optimizer
 
 from pytest_modelhealth.backends.torch.loops.taps import family
+from pytest_modelhealth.backends.torch.meter import local
 
 
 @dataclass(eq=False)
@@ -91,3 +93,12 @@ class Roster:
         holders = [one for one in self.alive() if not parameters.isdisjoint(one.held)]
         covered = set().union(*(one.held for one in holders if one.stepped))
         return [one for one in holders if one.stepped or not one.held & parameters <= covered]
+
+
+def holds_a_gradient(optimizer: Optimizer) -> bool:
+    """A shard of a gradient may be empty or zero, and counts all the same."""
+    gradients = (t.grad for group in optimizer.param_groups for t in group["params"])
+    return any(
+        g is not None and (local(g) is not g or g.layout != torch.strided or bool(g.any()))
+        for g in gradients
+    )

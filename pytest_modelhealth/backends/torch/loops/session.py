@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from pytest_modelhealth.backends.torch.intercept import Call, listening
 from pytest_modelhealth.backends.torch.loops import closing
 from pytest_modelhealth.backends.torch.loops.models import Models
-from pytest_modelhealth.backends.torch.loops.roster import Member, Roster
+from pytest_modelhealth.backends.torch.loops.roster import Member, Roster, holds_a_gradient
 from pytest_modelhealth.backends.torch.loops.tally import Tally
 from pytest_modelhealth.backends.torch.loops.taps import Taps
 from pytest_modelhealth.backends.torch.loops.tracked import Tracked
@@ -104,7 +104,7 @@ class Session:
             listeners = [one for one in self.models.tracked if one.is_listening]
             roots = roots if isinstance(roots, list | tuple) else [roots]
             losses = [t for t in roots if isinstance(t, torch.Tensor) and t.numel() == 1]
-            self.tally.add(losses if listeners else [])
+            self.tally.add(losses if listeners or not self.models.tracked else [])
             self.models.outsiders.backward_done()
             for one in listeners:
                 one.backward_done(losses)
@@ -116,6 +116,8 @@ class Session:
         if not member.stepped:
             self.roster.begin(member)
             self._look()
+            if not self.models.tracked and not holds_a_gradient(optimizer):
+                self.models.adopt_outsiders()
             self._refresh()
             self._arm()
         self._updating = self._updated_by(member)

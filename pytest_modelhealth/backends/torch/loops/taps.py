@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
+from torch.overrides import _pop_mode, _push_mode
 
 from pytest_modelhealth.backends.torch.probes.subject import CannotProbe
 
@@ -48,14 +49,23 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]
 
 
 @contextmanager
-def untapped() -> Iterator[None]:
-    """Backward passes inside are a probe's, and no event."""
+def probing() -> Iterator[None]:
+    """Hide a probe from the taps, and from the watchers of other models."""
     global _probes
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    users = [one for one in modes if not type(one).__module__.startswith("pytest_modelhealth")]
+    for mode in users:
+        _push_mode(mode)
     _probes += 1
     try:
-        yield
+        with torch.inference_mode(False):
+            yield
     finally:
         _probes -= 1
+        for _ in users:
+            _pop_mode()
+        for mode in modes:
+            _push_mode(mode)
 
 
 def family(cls: type) -> set[type]:

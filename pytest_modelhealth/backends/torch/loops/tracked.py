@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections import Counter
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
 from torch import nn
 from torch._C import DisableTorchFunction, _current_graph_task_id
 from torch.optim import Optimizer
-from torch.overrides import _pop_mode, _push_mode
 
 from pytest_modelhealth.backends.torch.intercept import Call, listening
 from pytest_modelhealth.backends.torch.layout import Layer, Layout, Weight
 from pytest_modelhealth.backends.torch.loops.passes import Autocast, Passes
 from pytest_modelhealth.backends.torch.loops.ranks import collectives_refused
-from pytest_modelhealth.backends.torch.loops.roster import Member
-from pytest_modelhealth.backends.torch.loops.taps import untapped
-from pytest_modelhealth.backends.torch.meter import local
+from pytest_modelhealth.backends.torch.loops.roster import Member, holds_a_gradient
+from pytest_modelhealth.backends.torch.loops.taps import probing
 from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises
 from pytest_modelhealth.backends.torch.recorder import Recorder
@@ -26,8 +25,8 @@ from pytest_modelhealth.dump.records import Chunk, Record
 from pytest_modelhealth.spec.options import Options
 
 WAITING = -1  # in `Parameter.optimizer`: held by one that has not stepped yet
-MOST_EVAL_PASSES = 64  # with no backward pass, before they are taken for validation
-_PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+MOST_EVAL_PASSES = 8  # of one layer with no backward pass, before they are taken for validation
+_PRECISIONS: dict[torch.dtype | None, str] = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 class Tracked:
@@ -56,6 +55,7 @@ class Tracked:
         self._watched: Callable[[torch.Tensor], None] | None = None
         self.is_inside = False
         self._eval_mark: tuple[int, int] | None = None  # ledger entries and passes before eval mode
+        self._eval_calls: Counter[Layer] = Counter()
         self._updated_by: set[int] = set()  # optimizers, since graphs were last let go
         self._last_passes = Passes()
 
@@ -68,7 +68,7 @@ class Tracked:
         """Whether passes in eval mode are pending, and no backward pass is going to follow."""
         if self._eval_mark is None:
             return False
-        too_many = self.passes.count - self._eval_mark[1] > MOST_EVAL_PASSES
+        too_many = max(self._eval_calls.values()) > MOST_EVAL_PASSES
         return self.layout.model.training or too_many
 
     @property
@@ -97,8 +97,9 @@ class Tracked:
 
     def backward_done(self, losses: list[torch.Tensor]) -> None:
         self._eval_mark = None
-        for loss in losses if self._watched else ():
-            self._watched(loss)  # type: ignore[misc]
+        if self._watched:
+            for loss in losses:
+                self._watched(loss)
         self.recorder.weights.note_gradients()
         if any(not holder.steps for holder in self.holders):
             weights = self.layout.weights.values()
@@ -114,7 +115,7 @@ class Tracked:
             if index in self.cleared or index not in self._seen_updating:
                 self._seen_updating.add(index)
                 self.cleared.pop(index, None)
-                if self.prober.is_active and not _holds_a_gradient(optimizer):
+                if self.prober.is_active and not holds_a_gradient(optimizer):
                     self.cleared[index] = self.layout.locator.here()
 
     def after_update(self, index: int, step: int, loss: torch.Tensor | None, scale: float) -> Chunk:
@@ -130,7 +131,7 @@ class Tracked:
             self._last_passes = self.passes
         self._next_step()
         if self.prober.is_active:
-            with _probing():
+            with probing(), collectives_refused():
                 self.prober.after_step(chunk, self._last_passes.replay(scale))
         return chunk
 
@@ -140,7 +141,7 @@ class Tracked:
 
     def after_training(self) -> Any:
         """Run the last probes on the live model, and return its prediction."""
-        with _probing():
+        with probing(), collectives_refused():
             if not self.prober.is_active:
                 if self.recorder.first_calls:
                     with suppress(Exception):
@@ -169,6 +170,8 @@ class Tracked:
                 return call(module, *args, **kwargs)
             if self.is_inside or _current_graph_task_id() != -1:
                 return recorded(module, *args, **kwargs)
+            if _is_redirected(module):
+                return call(module, *args, **kwargs)
             is_training = torch.is_grad_enabled()
             if is_training and (self._before_pass() or self._prepare()):
                 return nn.Module.__call__(module, *args, **kwargs)  # through the new listeners
@@ -200,7 +203,7 @@ class Tracked:
             return False
         run = self.layout.header.run
         self._autocast = Autocast(torch.device(run.device).type)
-        run.precision = _PRECISIONS.get(self._autocast.dtype, run.precision)  # type: ignore[arg-type]
+        run.precision = _PRECISIONS.get(self._autocast.dtype, run.precision)
         self._watched = self._watching.enter_context(self.prober.watching())
         return True
 
@@ -209,6 +212,8 @@ class Tracked:
         passes, kept = self.passes, None
         if self._eval_mark is None and not self.layout.model.training:
             self._eval_mark = len(self.recorder.ledger.ids), passes.count
+            self._eval_calls.clear()
+        self._eval_calls[layer] += 1
         if self.prober.is_active:
             autocast = Autocast(torch.device(self.layout.header.run.device).type)
             with DisableTorchFunction():
@@ -219,27 +224,6 @@ class Tracked:
         return output
 
 
-def _holds_a_gradient(optimizer: Optimizer) -> bool:
-    """A shard of a gradient may be empty or zero, and counts all the same."""
-    gradients = (t.grad for group in optimizer.param_groups for t in group["params"])
-    return any(
-        g is not None and (local(g) is not g or g.layout != torch.strided or bool(g.any()))
-        for g in gradients
-    )
-
-
-@contextmanager
-def _probing() -> Iterator[None]:
-    """Hide a probe from the loop's taps, from the other ranks and from other models' watchers."""
-    modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
-    foreign = [one for one in modes if not type(one).__module__.startswith("pytest_modelhealth")]
-    for mode in foreign:
-        _push_mode(mode)
-    try:
-        with untapped(), collectives_refused(), torch.inference_mode(False):
-            yield
-    finally:
-        for _ in foreign:
-            _pop_mode()
-        for mode in modes:
-            _push_mode(mode)
+def _is_redirected(module: nn.Module) -> bool:
+    """Under DDP, Lightning swaps `forward` for `training_step` during one call, never to recur."""
+    return "ForwardRedirection" in getattr(vars(module).get("forward"), "__qualname__", "")
