@@ -63,7 +63,7 @@ class Debugger:
 
     def _stop_for(self, finding: Finding, header: Header, step: int) -> bool:
         __tracebackhide__ = True
-        moment = EVALUATION if finding.kind == "eval-nondeterminism" else step
+        moment: Moment = EVALUATION if finding.kind == "eval-nondeterminism" else step
         ran = (header.nodes.get(path) for path in lineage(finding.layer))
         node = next((one for one in ran if one and one.entered is not None), None)
         path, why = node.name if node else "", headline(finding)

@@ -22,6 +22,7 @@ _BUILT_IN = (
     "spec.config.basicts",
     "spec.config.thinc",
     "backends.frameworks",
+    "backends.thinc.wording",
     "backends.torch.lightning",
     "checks.partial",
     "checks.builtin",

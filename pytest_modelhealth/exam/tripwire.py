@@ -12,10 +12,12 @@ import gc
 import linecache
 import os
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
+from typing import cast
 
 _PLACEHOLDER = "pytest_modelhealth.tripwire"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -69,14 +71,27 @@ class Tripwire:
                 tree = ast.parse("".join(linecache.getlines(filename)))
             except SyntaxError:  # the file has changed since
                 return {}
-            if (place := _place(tree, self._line.number)) is None:
-                return {}
+            self._plant(tree)
+            module = self._bind(compile(tree, filename, "exec", dont_inherit=True))
+        # Lambdas that share a line may be impossible to tell apart.
+        counts = Counter(map(_identity, _codes_in(module)))
+        return {_identity(code): code for code in self._codes if counts[_identity(code)] == 1}
+
+    def _plant(self, tree: ast.AST) -> None:
+        number = self._line.number
+        for node in list(ast.walk(tree)):
+            if isinstance(node, ast.Lambda) and node.lineno <= number <= (node.end_lineno or 0):
+                pair = ast.Tuple([_stop_before(node.body.lineno), node.body], ast.Load())
+                second = ast.Subscript(pair, ast.Constant(1), ast.Load())
+                node.body = ast.copy_location(second, node.body)
+        if place := _place(tree, number):
             body, index = place
-            first = body[index].lineno
-            self._span = range(first, (body[index].end_lineno or first) + 1)
-            body.insert(index, _stop_before(first))
-            self._bind(compile(tree, filename, "exec", dont_inherit=True))
-        return {_identity(code): code for code in self._codes}
+            statement = body[index]
+            self._span = range(statement.lineno, (statement.end_lineno or 0) + 1)
+            # As an `if`, since after the jumps of an `and` pdb's `next` would repeat the line.
+            is_due, stop = _stop_before(statement.lineno).values
+            body.insert(index, ast.copy_location(ast.If(is_due, [ast.Expr(stop)], []), stop))
+        ast.fix_missing_locations(tree)
 
     def _bind(self, code: CodeType) -> CodeType:
         """Put this object in the placeholder's place, in the code and in all that encloses it."""
@@ -93,30 +108,39 @@ class Tripwire:
 
 
 def _identity(code: CodeType) -> object:
-    return code.co_name, code.co_firstlineno, code.co_freevars
+    arguments = code.co_varnames[: code.co_argcount]
+    return code.co_name, code.co_firstlineno, code.co_freevars, arguments
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes_in(constant)
 
 
 def _place(tree: ast.AST, line: int) -> tuple[list[ast.stmt], int] | None:
     """The innermost statement over the line, as its block and its index there."""
-    found = None
+    found: tuple[list[ast.stmt], int] | None = None
     for node in ast.walk(tree):  # outer nodes come first
-        for block in (getattr(node, name, None) for name in ("body", "orelse", "finalbody")):
-            for index, statement in enumerate(block if isinstance(block, list) else ()):
+        blocks = (getattr(node, name, None) for name in ("body", "orelse", "finalbody"))
+        for block in (one for one in blocks if isinstance(one, list)):
+            for index, statement in enumerate(block):
                 decorators = getattr(statement, "decorator_list", ())
                 start = min(one.lineno for one in (statement, *decorators))
                 if start <= line <= statement.end_lineno:
                     found = block, index
     if found is None or not isinstance(function := found[0][found[1]], _FUNCTIONS):
-        return found  # type: ignore[return-value]
+        return found
     has_docstring = ast.get_docstring(function) is not None and len(function.body) > 1
     return function.body, int(has_docstring)
 
 
-def _stop_before(line: int) -> ast.stmt:
+def _stop_before(line: int) -> ast.BoolOp:
     """Debuggers stop at the next line or instruction after the call, so that one is on `line`."""
-    stop = ast.parse(f"if {_PLACEHOLDER!r}.is_due(): (breakpoint(), None)").body[0]
+    stop = ast.parse(f"{_PLACEHOLDER!r}.is_due() and (breakpoint(), None)", mode="eval").body
     for node in ast.walk(stop):
         is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
         number = max(line - 1, 1) if is_call or isinstance(node, ast.Name) else line
         vars(node).update(lineno=number, end_lineno=number, col_offset=0, end_col_offset=0)
-    return stop
+    return cast(ast.BoolOp, stop)

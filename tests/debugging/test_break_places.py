@@ -126,6 +126,14 @@ def test_a_fault_of_eval_mode_stops_in_eval_mode(pytester, stops, monkeypatch):
     assert modes == [False]
 
 
+def test_a_misused_loss_stops_in_the_users_lambda(pytester, stops):
+    loss = "lambda scores, wanted: nn.functional.cross_entropy(scores.softmax(-1), wanted)"
+    options = f"model=lambda: Net(False), targets=synthetic.labels(8, classes=8), loss={loss}"
+    run(pytester, "--modelhealth-break", options).assert_outcomes(failed=1)
+    [stop] = stops
+    assert set(stop.locals) == {"scores", "wanted"}
+
+
 def test_a_training_function_is_repeated(pytester, stops):
     run(pytester, "--modelhealth-break", "train=train", OWN).assert_outcomes(failed=1)
     [stop] = stops

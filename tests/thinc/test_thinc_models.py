@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -124,6 +126,7 @@ BUGS = [
 def test_a_planted_bug_is_the_one_finding(kind, path, factory):
     findings = examine(factory, inputs=X).findings
     assert [(one.kind, one.layer) for one in findings] == [(kind, path)]
+    assert not re.search(r"nn\.|requires_grad|self\.training", findings[0].hint)
 
 
 @pytest.mark.parametrize(("kind", "rate"), [("not-updated", 0.0), ("unstable-step", 30.0)])

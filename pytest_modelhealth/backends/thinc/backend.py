@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import thinc
 from thinc.api import Model
 
@@ -40,8 +40,9 @@ def run(job: Job) -> Callable[[], Any]:
         if getattr(job.options, name) != getattr(Options(), name):
             raise ModelHealthError(f"{name}= is for torch models: {instead}.")
     is_lent = job.borrowed and isinstance(job.model, Model)
-    # NaN and overflow are reported as findings, so numpy's warnings of them add nothing.
-    with preserved(job.model) if is_lent else nullcontext(), np.errstate(all="ignore"):
+    with preserved(job.model) if is_lent else nullcontext(), warnings.catch_warnings():
+        # NaN and overflow are reported as findings, so numpy's warnings of them add nothing.
+        warnings.simplefilter("ignore", RuntimeWarning)
         objective = _objective(job)
         prober = _train(objective, job)
         job.hook.pytest_modelhealth_evaluation_start(model=objective.model)

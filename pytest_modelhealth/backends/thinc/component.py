@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from spacy.language import Language
@@ -72,7 +73,7 @@ class Component:
         self.loss_facts: dict[str, Any] = {"function": f"the loss of {pipe.name}"}
         training = nlp.config.interpolate()["training"]
         self._dropout = training["dropout"] if options.dropout is None else options.dropout
-        self.frozen = {
+        self.frozen: Collection[Any] = {
             layer
             for name, other in nlp.components
             if name in training["frozen_components"] and isinstance(other, Tok2Vec)

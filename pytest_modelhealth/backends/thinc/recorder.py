@@ -105,20 +105,17 @@ class Recorder:
             self._ledger.enter(ids[role, slot], row, array.copy() if owner.keep else None)
 
     def _mark_kept(self, keep: Any) -> None:
-        layers, weights = list(self._layout.layers.values()), self._layout.weights
-        named = (
-            [(one.node, one.node.classes) for one in layers],
-            [(one.info, []) for one in weights],
-        )
+        header = self._layout.header
+        paths = [(one.name, one.aliases, one.classes) for one in header.nodes.values()]
+        paths += [(one.name, one.aliases, []) for one in header.parameters.values()]
         chosen = {
-            about.name
-            for group in named
-            for about, classes in group
-            if any(selects(keep, name, classes) for name in (about.name, *about.aliases))
+            name
+            for name, aliases, classes in paths
+            if any(selects(keep, one, classes) for one in (name, *aliases))
         }
-        for owners in (layers, weights):
-            for owner in owners:
-                owner.keep = not chosen.isdisjoint(lineage(owner.name))
+        owners: list[Layer | Weight] = [*self._layout.layers.values(), *self._layout.weights]
+        for owner in owners:
+            owner.keep = not chosen.isdisjoint(lineage(owner.name))
 
 
 def _say_where(error: Exception, layer: Layer, X: Any) -> None:

@@ -150,7 +150,7 @@ def _spread(value: Any) -> float:
     rows = _whole(value).astype(np.float64)
     if len(rows) < 2:
         return 1.0
-    return float(np.linalg.norm(rows - np.roll(rows, 1, 0)) / max(np.linalg.norm(rows), 1e-300))
+    return float(np.linalg.norm(rows - np.roll(rows, 1, 0)) / (np.linalg.norm(rows) + 1e-300))
 
 
 def _origin(

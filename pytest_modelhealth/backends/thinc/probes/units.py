@@ -17,7 +17,7 @@ from pytest_modelhealth.backends.torch.probes.units import _FLAT_BEYOND, _OFF_BE
 # Thinc's names for the functions whose limits the torch probe lists.
 _RECTIFIERS = {
     "relu": "relu",
-    "relu_k": "relu6",
+    "relu_k": "relu",
     "gelu": "gelu",
     "gelu_approx": "gelu",
     "swish": "silu",
@@ -61,8 +61,8 @@ class Units:
         given = floats_in(args[:1])
         if self._is_inside or not given or given[0].ndim < 2:
             return function(*args, **kwargs)
-        site = {"function": name, "layer": self._watcher.layer.name}
-        site |= {"location": self._watcher.location()}
+        watcher = self._watcher
+        site = {"function": name, "layer": watcher.layer.name, "location": watcher.location()}
         follows = self.is_squashed(given[0])
         self._note(site, given[0], kwargs)
         self._is_inside = True  # swish calls sigmoid, which is not a unit of its own
