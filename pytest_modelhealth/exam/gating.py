@@ -25,7 +25,7 @@ from pytest_modelhealth.report.result import GateResult
 from pytest_modelhealth.report.words import counted
 from pytest_modelhealth.spec.options import Options
 
-_MOST_ROWS = 40
+_MOST_ROWS = 25
 # These checks say that a scale is off. The gate knows what changed, so its finding goes first.
 _SYMPTOMS_OF_DRIFT = (
     "vanishing-gradient",

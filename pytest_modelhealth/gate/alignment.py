@@ -47,6 +47,10 @@ def _signature(layer: Layer) -> Hashable:
     return bool(layer.module), tuple(sorted(weight.size for weight in layer.weights))
 
 
+def _matrices(layer: Layer) -> list[int]:
+    return [weight.size for weight in layer.weights if weight.is_matrix]
+
+
 def _leaf(path: str) -> str:
     return path.rpartition(".")[2]
 
@@ -76,12 +80,15 @@ def _series(layers: list[Layer]) -> dict[tuple[str, str], int]:
 
 
 def _unlike_weights(old: Weight, new: Weight) -> float:
-    return unlikeness(old.bands, new.bands, ("init", "grad", "last_grad", "update"))
+    return unlikeness(
+        old.bands, new.bands, ("init", "grad", "grad_evenness", "last_grad", "update")
+    )
 
 
 def _unlike_layers(old: Layer, new: Layer) -> float:
     weights = _unlike_weights(old.weights[0], new.weights[0]) if old.weights else 0.0
-    return (weights + unlikeness(old.bands, new.bands, ("input", "output", "output_size"))) / 2
+    activations = unlikeness(old.bands, new.bands, ("input", "input_mean", "output", "output_size"))
+    return (weights + activations) / 2
 
 
 def _layer_cost(old: Layer, new: Layer) -> float:
@@ -92,8 +99,11 @@ def _layer_cost(old: Layer, new: Layer) -> float:
 def _group_cost(olds: Sequence[Layer], news: Sequence[Layer]) -> float | None:
     """None where these cannot stand for those, although their sizes add up."""
     if len(olds) == len(news):
-        same = _signature(olds[0]) == _signature(news[0])
-        return _layer_cost(olds[0], news[0]) if same else None
+        old, new = olds[0], news[0]
+        if _signature(old) == _signature(new):
+            return _layer_cost(old, new)
+        # The same layer, but for a bias.
+        return _layer_cost(old, new) + 0.6 if _matrices(old) == _matrices(new) != [] else None
     if not all(layer.weights for layer in (*olds, *news)):
         return None
     # Pieces of one projection read the same input as the whole.

@@ -12,6 +12,7 @@ from pytest_modelhealth.gate.shifts import Limits, Shift, Tolerance, shifts_of
 _REPEATS_WITHIN = {"later": (0.03, 0.5), "update": (0.03, 0.25)}  # a shift, plus so many spreads
 _USUALLY_REPEATS_WITHIN = (0.01, 0.1)
 _SAFE_SPREADS = 3.0
+_REPAIRINGS = 3
 
 
 def obstacle(old: Profile, new: Profile, *, shapes: bool = True) -> str | None:
@@ -97,13 +98,19 @@ class Comparison:
         self.moved = [shift for shift in self._deciding if shift.excess > 1]
 
     def _try_other_pairs(self) -> None:
+        """Another pairing is believed only if it leaves nothing out of its band."""
         first = self.alignment
-        misfits = {shift.layer for shift in self.moved if shift.layer}
-        self.alignment = realign(self.old, self.new, first, misfits)
-        self._weigh()
-        if self.moved:
-            self.alignment = first
+        for _ in range(_REPAIRINGS):
+            moved = self.moved
+            misfits = {shift.layer for shift in moved if shift.layer}
+            self.alignment = realign(self.old, self.new, self.alignment, misfits)
             self._weigh()
+            if not self.moved:
+                return
+            if len(self.moved) >= len(moved):
+                break
+        self.alignment = first
+        self._weigh()
 
 
 def _repeats(shift: Shift) -> bool:

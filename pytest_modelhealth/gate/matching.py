@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from heapq import nsmallest
 from typing import Generic, NamedTuple, TypeVar
 
-from pytest_modelhealth.gate.measures import Bands
+from pytest_modelhealth.gate.measures import MEASURES, Bands
 
 T = TypeVar("T")
 Group = tuple[list[T], list[T]]  # things of the old model, and those that stand for them now
@@ -16,40 +16,68 @@ Group = tuple[list[T], list[T]]  # things of the old model, and those that stand
 _NEARBY = 24
 _BEAM = 8
 _MOST_FUSED = 8
-_FUSING_COST = 0.3  # for each piece; leaving a layer unmatched costs 1
+# Costs, where leaving a layer unmatched costs 1.
+_FUSING_COST = 0.3  # for each piece
+_MOVING_COST = 0.2
+_UNKNOWN = 0.3
+_POOR_FIT, _WORTH_A_TRADE = 0.45, 0.05
 
 
 def unlikeness(old: Bands, new: Bands, keys: Sequence[str]) -> float:
-    """From 0, for the same numbers, towards 1."""
-    gaps = [abs(old[key].mean - new[key].mean) for key in keys if key in old and key in new]
-    return sum(gap / (gap + 1) for gap in gaps) / len(gaps) if gaps else 0.5
+    """From 0, for the same numbers, through about 0.5 at the edge of a band, towards 1."""
+    worst = -1.0
+    for key in keys:
+        if key in old and key in new:
+            width = MEASURES[key].floor + 2 * max(old[key].spread, new[key].spread)
+            worst = max(worst, abs(old[key].mean - new[key].mean) / width)
+    return _UNKNOWN if worst < 0 else worst / (worst + 1)
 
 
 def nearest(
     old: Sequence[T], new: Sequence[T], key: Callable[[T], Hashable], cost: Callable[[T, T], float]
 ) -> list[Group[T]]:
-    """Pair things of equal key, the cheapest pairs first, among those at a like position."""
-    classes: dict[Hashable, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
+    """Pair things of equal key at a low cost, among those at a like position."""
+    classes: dict[Hashable, Group[T]] = defaultdict(lambda: ([], []))
     for side, things in enumerate((old, new)):
-        for index, thing in enumerate(things):
-            classes[key(thing)][side].append(index)
-    pairs: list[Group[T]] = []
+        for thing in things:
+            classes[key(thing)][side].append(thing)
+    groups: list[Group[T]] = []
     for olds, news in classes.values():
-        while olds and news:
-            offers = []
-            for rank, i in enumerate(olds):
-                middle = rank * len(news) // len(olds)
-                for place in range(max(0, middle - _NEARBY), min(len(news), middle + _NEARBY)):
-                    distance = 0.001 * abs(place - middle)
-                    offers.append((cost(old[i], new[news[place]]) + distance, i, news[place]))
-            free_old, free_new = set(olds), set(news)
-            for _, i, j in sorted(offers):
-                if i in free_old and j in free_new:
-                    free_old.remove(i)
-                    free_new.remove(j)
-                    pairs.append(([old[i]], [new[j]]))
-            olds, news = sorted(free_old), sorted(free_new)
-    return pairs
+        pairs = _cheapest_first(olds, news, cost)
+        _trade_partners(pairs, cost)
+        groups += [([a], [b]) for a, b in pairs]
+    return groups
+
+
+def _cheapest_first(old: list[T], new: list[T], cost: Callable[[T, T], float]) -> list[tuple[T, T]]:
+    partners: dict[int, int] = {}
+    olds, news = list(range(len(old))), list(range(len(new)))
+    while olds and news:
+        offers = []
+        for rank, i in enumerate(olds):
+            middle = rank * len(news) // len(olds)
+            for place in range(max(0, middle - _NEARBY), min(len(news), middle + _NEARBY)):
+                away = abs(place - middle)
+                price = cost(old[i], new[news[place]]) + _MOVING_COST * away / (away + 1)
+                offers.append((price, i, news[place]))
+        free = set(news)
+        for _, i, j in sorted(offers):
+            if i not in partners and j in free:
+                partners[i] = j
+                free.remove(j)
+        olds, news = [i for i in olds if i not in partners], sorted(free)
+    return [(old[i], new[j]) for i, j in sorted(partners.items())]
+
+
+def _trade_partners(pairs: list[tuple[T, T]], cost: Callable[[T, T], float]) -> None:
+    """Taking the cheapest first can leave two that do not fit. A trade may then suit all four."""
+    for index in range(len(pairs)):
+        for other in range(max(0, index - _NEARBY), min(len(pairs), index + _NEARBY)):
+            (a, b), (c, d) = pairs[index], pairs[other]
+            if (now := cost(a, b)) < _POOR_FIT:
+                break
+            if max(cost(a, d), cost(c, b)) < now - _WORTH_A_TRADE:
+                pairs[index], pairs[other] = (a, d), (c, b)
 
 
 def unmatched(old: Sequence[T], new: Sequence[T], groups: Sequence[Group[T]]) -> Group[T]:
@@ -123,9 +151,8 @@ class InOrder(Generic[T]):
             yield i, j + 1, 1.0
         if i == len(old) or j == len(new):
             return
-        olds, news = _run_length(sizes[0], i, sizes[1][j]), _run_length(sizes[1], j, sizes[0][i])
-        if olds or news:
-            olds, news = olds or 1, news or 1
+        fused = _run_length(sizes[0], i, sizes[1][j]), _run_length(sizes[1], j, sizes[0][i])
+        for olds, news in dict.fromkeys([(1, 1), (fused[0] or 1, fused[1] or 1)]):
             cost = self._cost(old[i : i + olds], new[j : j + news])
             if cost is not None:
                 yield i + olds, j + news, cost + _FUSING_COST * (olds + news - 2)

@@ -10,7 +10,7 @@ from typing import TypedDict, TypeVar
 import numpy as np
 
 from pytest_modelhealth.dump.names import is_under
-from pytest_modelhealth.dump.records import Record
+from pytest_modelhealth.dump.records import Record, Step
 from pytest_modelhealth.dump.statistics import COUNT, statistic
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.profile import Layer
@@ -19,6 +19,7 @@ from pytest_modelhealth.gate.shifts import Shift
 
 T = TypeVar("T")
 _MOST_LAYERS, _MOST_STEPS = 500, 10
+_WIDEST_LOSS_BAND = 2.0  # any wider, and it would flatten the curve
 
 
 class Point(TypedDict):
@@ -61,14 +62,8 @@ def plot_data(record: Record, comparison: Comparison | None, guilty: Collection[
         return {**point, "by_step": by_step, "guilty": is_guilty}
 
     layers = [layer_point(layer) for layer in profile_of(record).layers if layer.weights]
-    keys = {steps[-1]: "last_loss", steps[0]: "loss"}
-    losses = [
-        _against(
-            f"step {step.index}", sum(step.losses.values()), shifts[None, keys.get(step.index, "")]
-        )
-        for step in recorded
-        if step.losses
-    ]
+    judged = {steps[-1]: shifts[None, "last_loss"], steps[0]: shifts[None, "loss"]}
+    losses = [_loss(step, judged.get(step.index, [])) for step in recorded if step.losses]
     return PlotData(
         steps=steps,
         layers=_thinned(layers),
@@ -94,13 +89,21 @@ def _against(name: str, value: float | None, shifts: list[Shift]) -> Point:
 
     def joint(levels: Iterable[float]) -> float:
         values = [s.measure.unscaled(min(x, 300)) for s, x in zip(shifts, levels, strict=True)]
-        if shifts[0].layer is None:
-            return _short(values[0])
         sized = zip(shifts, values, strict=True)
         return _norm(max(rms, 0) * math.sqrt(shift.size) for shift, rms in sized) or 0.0
 
     band = [joint(s.before.mean + side * s.limit for s in shifts) for side in (-1, 0, 1)]
     return {"name": name, "value": joint(s.after.mean for s in shifts), "band": band}
+
+
+def _loss(step: Step, shifts: list[Shift]) -> Point:
+    """The curve is that of one run, so its band also takes in the spread of single runs."""
+    band = None
+    for shift in (one for one in shifts if one.limit < _WIDEST_LOSS_BAND):
+        reach = math.hypot(shift.limit, 4 * shift.before.spread)
+        levels = (shift.before.mean + side * reach for side in (-1, 0, 1))
+        band = [_short(shift.measure.unscaled(level)) for level in levels]
+    return {"name": f"step {step.index}", "value": _short(sum(step.losses.values())), "band": band}
 
 
 def _norm(parts: Iterable[float]) -> float | None:

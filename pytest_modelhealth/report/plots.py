@@ -10,9 +10,10 @@ from pytest_modelhealth.report.plot_data import LayerPoint, PlotData, Point, is_
 from pytest_modelhealth.report.words import layer_name
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 960, 84, 16, 18
-_DEPTH_HEIGHT, _CELL_HEIGHT, _NAMES_HEIGHT = 190, 16, 96
+_DEPTH_HEIGHT, _CELL_HEIGHT = 190, 16
 _LOSS_WIDTH, _LOSS_HEIGHT = 420, 110
 _MOST_NAMES, _LONGEST_NAME = 32, 24
+_LEVEL_NAMES = 5  # more are slanted
 _MOST_DECADES = 12
 _HEAT = ((252, 245, 200), (110, 190, 170), (40, 100, 160), (30, 25, 90))
 
@@ -73,6 +74,8 @@ def depth_plot(data: PlotData) -> str:
     axis = _Axis(_values_of(layers), _DEPTH_HEIGHT, log=True)
     heat_top = _TOP + _DEPTH_HEIGHT + 22
     names_top = heat_top + _CELL_HEIGHT * len(data["steps"])
+    longest = min(max(len(layer["name"]) for layer in layers), _LONGEST_NAME)
+    key_top = names_top + 24 + (0 if len(layers) <= _LEVEL_NAMES else 3 * longest)
     shades = _Axis((value for layer in layers for value in layer["by_step"]), 1, log=True)
     parts = [
         *axis.grid(_WIDTH),
@@ -80,9 +83,9 @@ def depth_plot(data: PlotData) -> str:
         *_curve(layers, axis, x, slot),
         *_heat_map(data, shades, slot, heat_top),
         *_names(layers, x, names_top + 12),
-        *_colour_key(shades, names_top + _NAMES_HEIGHT),
+        *_colour_key(shades, key_top),
     ]
-    return _svg(_WIDTH, names_top + _NAMES_HEIGHT + 16, "Gradient norm by layer and step", parts)
+    return _svg(_WIDTH, key_top + 16, "Gradient norm by layer and step", parts)
 
 
 def loss_plot(points: Sequence[Point]) -> str:
@@ -163,7 +166,7 @@ def _heat_map(data: PlotData, shades: _Axis, slot: float, top: float) -> Iterato
 def _names(layers: Sequence[LayerPoint], x: Callable[[int], float], y: float) -> Iterator[str]:
     for index in range(0, len(layers), math.ceil(len(layers) / _MOST_NAMES)):
         name = _cut(layers[index]["name"], _LONGEST_NAME)
-        if len(layers) <= 5:
+        if len(layers) <= _LEVEL_NAMES:
             yield _label(x(index), y + 4, name, "middle")
         else:
             yield _label(x(index), y, name, "end", f' transform="rotate(-35 {x(index):.1f} {y})"')

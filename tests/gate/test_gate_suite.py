@@ -1,0 +1,93 @@
+import linecache
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.gated import Project
+
+TWO = "def test_kept(): ...\ndef test_gone(): ..."
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    return Project(pytester, monkeypatch)
+
+
+@pytest.fixture
+def orphaned(project):
+    project.write(TWO)
+    project.update()
+    project.write("def test_kept(): ...")
+    return project
+
+
+def test_an_orphan_is_listed_by_the_gate_and_removed_by_a_complete_update(orphaned):
+    (orphaned.folder / "notes.json").write_text("{}")
+    result = orphaned.gate()
+    assert result.ret == pytest.ExitCode.OK
+    result.stdout.fnmatch_lines(["Orphan baseline __modelhealth__/*test_gone*"])
+    assert len(orphaned.baselines()) == 3
+    orphaned.update().stdout.fnmatch_lines(["Removed the orphan baseline *test_gone*"])
+    assert sorted(name[:17] for name in orphaned.baselines()) == ["notes.json", "test_it-test_kept"]
+
+
+def test_no_partial_run_removes_a_baseline(orphaned):
+    before = orphaned.baselines()
+    partial = ["-k kept", "-m model_health", "-x", "--lf", "--co", "test_it.py::test_kept"]
+    for arguments in [*partial, "test_it.py", "--ignore test_it.py"]:
+        orphaned.update(*arguments.split())
+        assert orphaned.baselines() == before, arguments
+    for other in ("1 / 0", "pytest.importorskip('absent')", "def test_gone(): pytest.skip()"):
+        orphaned.write(other, "test_other")
+        orphaned.update("--continue-on-collection-errors")
+        assert orphaned.baselines() == before, other
+
+
+def test_a_failing_or_uncollected_test_keeps_its_baseline_and_a_deleted_file_does_not(project):
+    project.write("def test_more(): ...", "test_other")
+    project.update()
+    before = project.baselines()
+    project.write("def test_net(): assert False")
+    project.pytester.makeconftest("collect_ignore = ['test_other.py']")
+    project.update()
+    assert project.baselines() == before
+    (project.path / "test_other.py").unlink()
+    project.update()
+    assert "test_net" in project.baseline.name
+
+
+def test_baselines_do_not_depend_on_the_root_folder_and_odd_ids_get_their_own(project):
+    project.write("@pytest.mark.parametrize('x', ['a/b', 'A/B'])\ndef test_net(x): ...")
+    project.update()
+    assert len({name.lower() for name in project.baselines()}) == 2
+    project.gate(f"--rootdir={project.path.parent}").assert_outcomes(passed=2)
+
+
+def test_two_workers_give_what_one_process_does(project):
+    def everything(*arguments):
+        shutil.rmtree(project.folder, ignore_errors=True)
+        project.edit()
+        project.write(TWO + "\ndef test_third(): ...")
+        project.update(*arguments)
+        project.edit("residual")
+        project.write(TWO)
+        reports = [f"report.{suffix}" for suffix in ("json", "md", "html")]
+        result = project.gate(*arguments, *(f"--modelhealth-report={one}" for one in reports))
+        result.assert_outcomes(failed=2)
+        summary = re.search(r"= modelhealth summary =.*short test", result.stdout.str(), re.S)[0]
+        assert "test_third" in summary
+        return project.baselines(), summary, [(project.path / one).read_text() for one in reports]
+
+    assert everything("-n", "2") == everything()
+
+
+def test_the_examples_committed_baseline_matches_and_blocks_a_lost_residual(pytester):
+    shutil.copytree(Path(__file__).parents[2] / "examples/gated", pytester.path, dirs_exist_ok=True)
+    pytester.runpytest("--modelhealth").stdout.fnmatch_lines(["*Gate: passed*"])
+    model = pytester.path / "language_model.py"
+    model.write_text(model.read_text().replace("return x + self.mlp", "return self.mlp"))
+    linecache.checkcache()  # a new process would not know the old lines
+    result = pytester.runpytest("--modelhealth")
+    result.stdout.fnmatch_lines(["E*drift in blocks.0.mlp*", "E*return self.mlp(self.norm2(x))"])

@@ -1,0 +1,225 @@
+import pytest
+import torch
+
+from tests.support.gated import Project
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    return Project(pytester, monkeypatch)
+
+
+@pytest.fixture
+def gated(project):
+    project.update().assert_outcomes(passed=1)
+    return project
+
+
+def test_an_unchanged_model_costs_one_run_and_two_under_another_seed(gated):
+    gated.gate().assert_outcomes(passed=1)
+    assert gated.builds == 1
+    gated.gate("--modelhealth-seed=99").assert_outcomes(passed=1)
+    assert gated.builds == 2
+
+
+def test_another_thread_count_costs_one_run_and_changes_no_byte(project):
+    project.mark("inputs=synthetic.normal(4096, 8), checks=[]")
+    project.update()
+    before, threads = project.baselines(), torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        project.gate().assert_outcomes(passed=1)
+        assert project.builds == 1
+        project.update("--modelhealth-seed=5").assert_outcomes(passed=1)
+    finally:
+        torch.set_num_threads(threads)
+    assert project.baselines() == before
+
+
+def test_a_refactor_passes_after_further_seeds_whose_progress_shows(gated):
+    gated.edit("reordered")
+    result = gated.gate()
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["modelhealth: up to 16 seeds for test_net: 1 2 3*"])
+
+
+def test_a_lost_residual_is_blocked_with_its_line_and_can_be_accepted(gated):
+    gated.edit("residual")
+    result = gated.gate()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(
+        [
+            "E   drift in blocks.1.linear: *",
+            "E *layer *measure *before *after *change *allowed",
+            "E *blocks.2.norm *input rms *",
+            "E *nets.py:*update = torch.tanh(*",
+            "E   To accept the change: pytest test_it.py::test_net --modelhealth-update",
+        ]
+    )
+    result.stdout.no_fnmatch_line("E *stem *input rms*")
+    gated.run().assert_outcomes(passed=1)
+    gated.run("test_it.py::test_net", "--modelhealth-update").assert_outcomes(passed=1)
+    gated.gate().assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize("edit, layer", [("frozen", "stem"), ("shared", "blocks.1.norm")])
+def test_a_change_of_structure_fails_in_one_run(gated, edit, layer):
+    gated.edit(edit)
+    gated.gate().assert_outcomes(failed=1)
+    assert (gated.findings(), gated.builds) == ([("structure", layer)], 1)
+
+
+def test_a_waiver_hides_its_cause_and_symptoms_but_no_other_cause(gated):
+    gated.mark('allow=[Allow("drift", "blocks.1", reason="on purpose")]')
+    gated.gate().stdout.fnmatch_lines(["*Allow for blocks.1 is no longer needed*"])
+    gated.edit("residual")
+    gated.gate().assert_outcomes(passed=1)
+    gated.edit("residual", "init")
+    gated.gate().assert_outcomes(failed=1)
+    assert gated.findings() == [("drift", "head")]
+
+
+def test_a_waived_change_of_structure_leaves_the_drift_to_be_judged(gated):
+    gated.mark('allow=[Allow("structure", "stem", reason="fine-tuning")]')
+    gated.edit("frozen")
+    gated.gate().assert_outcomes(passed=1)
+    gated.edit("frozen", "residual")
+    gated.gate()
+    assert gated.findings() == [("drift", "blocks.1.linear")]
+
+
+@pytest.mark.parametrize(
+    "tolerance, outcome", [("50", "passed"), ('{"**": 50}', "passed"), ('{"stem": 50}', "failed")]
+)
+def test_tolerance_widens_the_band_where_it_applies(gated, tolerance, outcome):
+    gated.mark(f"tolerance={tolerance}")
+    gated.edit("init")
+    gated.gate().assert_outcomes(**{outcome: 1})
+
+
+def test_a_tolerance_for_no_layer_is_noted(gated):
+    gated.mark('tolerance={"haed": 2}')
+    gated.gate()
+    assert "Did you mean 'head'" in gated.report()[0]["notes"][0]["message"]
+
+
+def test_a_test_is_gated_only_where_the_folder_exists(project):
+    result = project.gate()
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["*not gated*"])
+    project.folder.mkdir()
+    result = project.gate()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["E*has no baseline*--modelhealth-update*"])
+
+
+def test_other_steps_shapes_or_precision_are_not_comparable(gated):
+    for options in ("steps=2", "inputs=synthetic.normal(16, 8)", 'precision="bf16"'):
+        gated.mark(options)
+        result = gated.gate()
+        result.assert_outcomes(failed=1)
+        result.stdout.fnmatch_lines(["E*not comparable*went from*"])
+
+
+def test_a_baseline_with_conflict_markers_fails_until_it_is_written_again(gated):
+    good = gated.baseline.read_text()
+    gated.baseline.write_text(f"<<<<<<< ours\n{good}=======\n{good}>>>>>>> theirs\n")
+    result = gated.gate()
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["E*merge-conflict markers, from line 1*"])
+    gated.update()
+    assert gated.baseline.read_text() == good
+
+
+def test_a_baseline_saved_on_windows_matches_and_is_left_alone(gated):
+    saved = gated.baseline.read_text().replace("\n", "\r\n").encode("utf-8-sig")
+    gated.baseline.write_bytes(saved)
+    gated.gate().assert_outcomes(passed=1)
+    gated.update()
+    assert gated.baseline.read_bytes() == saved
+
+
+def test_a_test_that_fails_for_another_reason_writes_no_baseline(project):
+    project.write("def test_net(): assert False")
+    project.update().assert_outcomes(failed=1)
+    project.mark()
+    project.edit("cut")
+    project.update().assert_outcomes(failed=1)
+    assert not project.folder.exists()
+
+
+@pytest.mark.parametrize("edit", ["nan", "cut"])
+def test_the_gate_needs_no_check_to_block_a_broken_model(gated, edit):
+    gated.mark("checks=[]")
+    gated.edit(edit)
+    gated.gate().assert_outcomes(failed=1)
+    assert gated.findings()[0][0] == "drift"
+
+
+def test_callbacks_and_checks_hear_only_of_the_tests_own_run(project):
+    project.pytester.makeconftest(
+        """
+        def pytest_modelhealth_run_start(): print("heard start")
+        def pytest_modelhealth_check(): print("heard check")
+        """
+    )
+    output = project.update("-s").stdout.str()
+    assert (output.count("heard start"), output.count("heard check"), project.builds) == (1, 1, 16)
+
+
+@pytest.mark.parametrize(
+    "options, said",
+    [
+        ("model=Net()", "the weights are not those of the baseline"),
+        ("inputs=torch.randn(32, 8)", "the batch is not that of the baseline"),
+    ],
+)
+def test_randomness_outside_the_seed_widens_the_band_and_says_so(project, options, said):
+    project.mark(options)
+    torch.manual_seed(1)
+    project.update()
+    before = project.baselines()
+    project.gate().assert_outcomes(passed=1)
+    assert said in project.report()[0]["notes"][0]["message"]
+    project.update()
+    assert project.baselines() == before
+    project.edit("init", "residual")
+    project.gate().assert_outcomes(failed=1)
+
+
+def test_an_instance_is_gated_around_its_own_weights(project):
+    project.write("torch.manual_seed(3)\n@model_health(model=Net())\ndef test_net(): ...")
+    project.update()
+    project.gate().assert_outcomes(passed=1)
+    assert "no seed initialises this model again" in project.report()[0]["notes"][0]["message"]
+    project.edit("residual")
+    project.gate()
+    assert project.findings() == [("drift", "blocks.1.linear")]
+
+
+@pytest.mark.parametrize("seeding, builds", [("pass", 16), ("torch.manual_seed(7)", 4)])
+def test_the_users_own_training_loop_is_gated(project, seeding, builds):
+    project.write(
+        f"""
+        def train():
+            {seeding}
+            model, x, y = Net(), torch.randn(32, 8), torch.randn(32, 4)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            while True:
+                optimizer.zero_grad()
+                torch.nn.functional.mse_loss(model(x), y).backward()
+                optimizer.step()
+
+        pytestmark = model_health(train=train)
+        def test_net(): ...
+        """
+    )
+    project.update().assert_outcomes(passed=1)
+    assert project.builds == builds
+    project.gate().assert_outcomes(passed=1)
+    assert project.builds == 1
+    project.edit("reordered")
+    project.gate().assert_outcomes(passed=1)
+    project.edit("residual")
+    project.gate()
+    assert project.findings() == [("drift", "blocks.1.linear")]
