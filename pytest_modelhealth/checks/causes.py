@@ -179,7 +179,8 @@ class Causes:
 
 def _same_loss(collapse: Finding, vanishing: Finding) -> bool:
     """Whether the samples merge for a reason of their own, not because the signal has faded."""
-    return collapse.layer == vanishing.layer or not vanishing.evidence.get("signal_fades")
+    is_inside = bool(collapse.layer) and is_under(vanishing.layer, collapse.layer)
+    return is_inside or not vanishing.evidence.get("signal_fades")
 
 
 def _with_symptoms(cause: Finding, symptoms: list[Finding]) -> Finding:

@@ -41,6 +41,8 @@ def leaks(evidence: Evidence) -> Iterator[Finding]:
         limit = max(LEAK, ROUNDINGS * probe["rounding"])
         if probe["change"] > limit:
             message, hint = _LEAKS[probe["kind"]]
+            if probe.get("moved"):
+                message = "a sample's output changes with its place in the batch"
             yield evidence.finding(
                 probe["kind"],
                 probe["layer"],

@@ -60,15 +60,16 @@ def _excuse(evidence: Evidence, one: Parameter, known: dict[str, Any], routed: s
         return "it feeds only an output that the loss does not use"
     if not routed.isdisjoint(lineage(one.name)):
         return "the router sent it nothing that the loss depends on"
-    if _is_cancelled_bias(evidence, one):
+    if _is_cancelled_bias(evidence, one, known.get("blocker", {}).get("operation", "add")):
         return "the gradient reaches its layer but cancels, as for a bias before a norm"
     return ""
 
 
-def _is_cancelled_bias(evidence: Evidence, one: Parameter) -> bool:
+def _is_cancelled_bias(evidence: Evidence, one: Parameter, blocker: str) -> bool:
     """A vector with a gradient of exactly zero, in a leaf whose other parameters do learn."""
     owner = evidence.module_of(one.name)
-    if not owner or not owner.is_leaf or len(one.shape) != 1:
+    adds_it = any(part in blocker for part in ("add", "linear", "conv", "norm", "view", "reshape"))
+    if not owner or not owner.is_leaf or len(one.shape) != 1 or not adds_it:
         return False
     learns = any(evidence.ever_nonzero(name, "grad") for name in owner.parameters)
     return learns and evidence.was_measured(one.name, "grad")
@@ -102,14 +103,18 @@ def _routed_layers(
             continue
         first = evidence.nodes[names[0]]
         around = parent_of(evidence.caller_of(first).name)
-        chosen = any(
-            choice["options"] == len(names)
+        picks = [
+            choice.get("picked", ())
+            for choice in evidence.probes("choices")
+            if choice["options"] == len(names)
             and is_under(choice["layer"], around)
             and not any(is_under(choice["layer"], name) for name in names)
-            for choice in evidence.probes("choices")
-        )
-        if chosen or not varying.isdisjoint(names):
-            routed.update(set(names) - busy)
+        ]
+        for index, name in enumerate(names):
+            # One that was picked and still not called has been left out by the code.
+            is_forgotten = not evidence.nodes[name].calls and all(index in one for one in picks)
+            if name not in busy and (not varying.isdisjoint(names) or (picks and not is_forgotten)):
+                routed.add(name)
     return routed
 
 

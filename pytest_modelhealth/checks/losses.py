@@ -13,9 +13,11 @@ from pytest_modelhealth.dump.records import Node
 
 Call = dict[str, Any]
 OVER_CHANCE = 3.0  # cross-entropy over ln(classes)
-OVER_TARGETS = 10.0  # squared error over the targets' mean square, or over 1 if that is more
+OVER_TARGETS = 25.0  # squared error over the targets' mean square, or over 1 if that is more
 ALIGNED = 2.5  # a head's output over what unrelated weights of its size would give
 FEWEST_ROWS = 4
+MARGIN, LARGEST_MARGIN = 1.5, 200.0  # in standard deviations of the logits, and in their units
+_SQUASHES = ("softmax", "sigmoid")
 _TAKE_LOGITS = ("cross_entropy", "binary_cross_entropy_with_logits", "log_softmax")
 _TAKE_LOG_PROBABILITIES = ("nll_loss", "ctc_loss", "kl_div")
 
@@ -42,6 +44,22 @@ def _numbers(call: Call) -> dict[str, Any]:
 def _problem(call: Call) -> tuple[str, str] | None:
     function = call["function"]
     squashes = [squash["function"] for squash in call["squashes"]]
+    if squashes[:1] in (["relu"], ["tanh"]) and function in _TAKE_LOGITS[:2]:
+        return (
+            f"{function} gets logits that {squashes[0]} has cut off",
+            "an activation after the head.",
+        )
+    squashes = [name for name in squashes if name not in ("relu", "tanh")]
+    if "reshaped" in call and _scrambles_classes(*call["reshaped"]):
+        source, given = map(tuple, call["reshaped"])
+        return (
+            f"{function} gets logits reshaped from {source} to {given}, which mixes the classes",
+            "a view or reshape where the class axis needs a transpose.",
+        )
+    if "targets" in call and not -1e-3 <= call["targets"][0] <= call["targets"][1] <= 1.001:
+        low, high = call["targets"]
+        if not math.isnan(low) and call.get("reduced", True):
+            return f"{function} gets targets from {low:g} to {high:g}", "it takes 0 to 1."
     if "broadcast" in call:
         given, target = map(tuple, call["broadcast"])
         return (
@@ -77,10 +95,17 @@ def _problem(call: Call) -> tuple[str, str] | None:
     return None
 
 
+def _scrambles_classes(source: list[int], given: list[int]) -> bool:
+    """Whether the class axis stood in the source, but not where the reshape would find it."""
+    classes, after = given[1], math.prod(given[2:])
+    if classes not in source or (after == 1 and source[-1] % classes == 0):
+        return False
+    places = (index for index, size in enumerate(source) if size % classes == 0)
+    return not any(math.prod(source[index + 1 :]) == after for index in places)
+
+
 def _squashed_twice(call: Call) -> tuple[str, str]:
-    squash = next(
-        (one for one in reversed(call["squashes"]) if one["function"] != "log_softmax"), None
-    )
+    squash = next((one for one in reversed(call["squashes"]) if one["function"] in _SQUASHES), None)
     source = (
         f"the {squash['function']} in {squash['layer'] or 'the model'}" if squash else "a softmax"
     )
@@ -119,6 +144,10 @@ def initial(evidence: Evidence) -> Iterator[Finding]:
             yield evidence.note(
                 kind, head.name, f"{message}, as from a trained head on new targets"
             )
+        elif (
+            call.get("handicap", 0) > MARGIN and call["min"] > -LARGEST_MARGIN and call["rows"] > 7
+        ):
+            yield evidence.note(kind, "loss", f"{message}, as a margin holds the right class back")
         elif "chance" not in call and "targets" in evidence.run.inferred:
             yield evidence.note(kind, "loss", f"{message}, but the targets are made up")
         else:

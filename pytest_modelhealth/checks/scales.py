@@ -12,7 +12,7 @@ from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import is_under, lineage
 from pytest_modelhealth.dump.records import Node
 
-VANISHING = 2e-5  # the gradient at the first layers, over that at the last
+VANISHING = 5e-6  # the gradient at the first layers, over that at the last
 VANISHING_IN_A_PART = 1e-6  # the same within one container, such as a branch or a tower
 EXPLODING = 300.0  # the size of a layer's output, over that of the data
 EXPLODING_BACKWARD = 1e4  # |gradient| x |weight| in the first quarter of the layers, over the last
@@ -74,7 +74,7 @@ def _fading(
     level = levels[chain.index(trained[0])]
     culprit, is_sudden = steepest(evidence, chain, [min(one, back) for one in levels])
     shrink = times(back / level)
-    output, given = (_size(evidence, culprit.name, role) for role in ("output", "input"))
+    sizes = [_size(evidence, node.name, "output") for node in chain]
     return evidence.finding(
         "vanishing-gradient",
         culprit.name,
@@ -87,7 +87,9 @@ def _fading(
         ratio=level / back,
         limit=limit,
         layers=len(trained),
-        signal_fades=output < FADED * given,
+        signal_fades=0
+        < min(sizes[len(starved) :] or sizes)
+        < FADED * max(sizes[0], _size(evidence, chain[0].name, "input")),
     )
 
 
@@ -178,7 +180,8 @@ def steepest(
         n for n, rise in zip(chain, rises, strict=True) if rise >= largest / (1 if is_sudden else 2)
     ]
     node = steep[0]
-    if not is_sudden and not node.parameters and node.is_leaf:  # the weights are what one can mend
+    is_passive = (node.is_leaf and not node.parameters) or node.name in evidence.run.models
+    if not is_sudden and is_passive:  # the weights are what one can mend
         before = reversed(chain[: chain.index(node)])
         node = next((one for one in before if evidence.matrices_of(one)), node)
     if is_sudden and node.glued and _is_neutral(evidence, node):

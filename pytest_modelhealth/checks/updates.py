@@ -22,6 +22,10 @@ _FAULTS = {
         "it has a gradient, but its learning rate is 0 in every step",
         "a parameter group's rate, or a factor on it, comes out as 0.",
     ),
+    "overwritten": (
+        "its update is undone before the next step",
+        "it is initialised, loaded or copied over on every forward pass.",
+    ),
     "rounded": (
         "it has a gradient, but each update rounds away",
         "the step is below the spacing of its dtype. Raise the rate, or keep float32 weights.",
@@ -34,6 +38,7 @@ _EXCUSES = {
 }
 # Of the largest gradient: under this, a layer is starting quietly, or its gradient vanishes.
 FAINT = 1e-3
+VISIBLE = 1e-4  # an update of this share of the weights must show in their statistics
 
 
 def unregistered(evidence: Evidence) -> Iterator[Finding]:
@@ -91,10 +96,17 @@ def not_updated(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _stands_still(evidence: Evidence, one: Parameter) -> bool:
-    if evidence.ever_nonzero(one.name, "update"):
+    """The weights count too, as code outside the optimizer may move them, or move them back."""
+    norms = evidence.series("norm", one.name, "weight")
+    if len({norm for norm in norms if norm == norm}) > 1:
         return False
-    # Code outside the optimizer may move it between steps.
-    return len({norm for norm in evidence.series("norm", one.name, "weight") if norm == norm}) < 2
+    if not evidence.ever_nonzero(one.name, "update"):
+        return True
+    means, updates = (
+        evidence.series("mean", one.name, "weight"),
+        evidence.series("norm", one.name, "update"),
+    )
+    return len(set(means)) == 1 and any(update > VISIBLE * norms[0] for update in updates[:-1])
 
 
 class _Causes:
@@ -110,6 +122,8 @@ class _Causes:
     def of(self, one: Parameter) -> str:
         if one.optimizer is None or one.group is None:
             return "not held"
+        if self._evidence.ever_nonzero(one.name, "update"):
+            return "overwritten"
         steps = [
             step.rates[one.optimizer]
             for step in self._evidence.early

@@ -1,6 +1,7 @@
 """Each fault gives exactly one finding, at its layer and line, and its mended twin gives none."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -229,6 +230,12 @@ def deep_and_plain(bug):
 def deep_sigmoids_in_a_branch(bug):
     blocks = (chain(a=dense(), b=nn.Sigmoid()) for _ in range(10 if bug else 2))
     return classifier(side=residual(nn.Sequential(*blocks)))
+
+
+@fault("vanishing-gradient", "body")
+def small_weights_and_no_bias(bug):
+    blocks = (chain(a=dense(std=0.01 if bug else 0.2, bias=0), b=nn.Tanh()) for _ in range(7))
+    return classifier(body=nn.Sequential(*blocks))
 
 
 @fault("exploding", "odd")
@@ -473,6 +480,116 @@ def temperature_inverted(bug):
     options = classifier(norm=nn.LayerNorm(WIDTH))
     options["model"].add_module("sharpen", Apply(lambda x: x * (30 if bug else 1)))
     return options
+
+
+@fault("no-gradient", "odd", "nn.Parameter(")
+def wrapped_in_a_new_parameter(bug):
+    return classifier(odd=Apply(lambda x: 2 * (nn.Parameter(x) if bug else x)))
+
+
+@fault("no-gradient", "odd", "m.gain.clamp")
+def gain_clamped_from_the_start(bug):
+    gain, matrix = nn.Parameter(torch.full((WIDTH,), 1.0 + 2 * bug)), nn.Parameter(torch.eye(WIDTH))
+    return classifier(odd=Apply(lambda x, m: x @ m.w * m.gain.clamp(max=2), gain=gain, w=matrix))
+
+
+@fault("no-gradient", "odd.experts.2")
+def expert_left_out_of_the_loop(bug):
+    def route(x, m):
+        weights, picks = m.router(x).softmax(-1).topk(2)
+        shares = [((picks == index) * weights).sum(1, keepdim=True) for index in range(3 - bug)]
+        return x + sum(share * m.experts[index](x) for index, share in enumerate(shares))
+
+    experts = nn.ModuleList(dense() for _ in range(3))
+    return classifier(odd=Apply(route, router=dense(outputs=3), experts=experts))
+
+
+@fault("unregistered", "odd.helper")
+def tensor_in_a_plain_object(bug):
+    helper = SimpleNamespace(gain=torch.ones(WIDTH, requires_grad=bug))
+    return classifier(odd=Apply(lambda x, m: x * m.helper.gain, helper=helper))
+
+
+@fault("not-updated", "odd.inner.weight")
+def initialised_in_every_pass(bug):
+    def forward(x, m):
+        if bug:
+            m.inner.weight.data.copy_(torch.eye(WIDTH))
+        return m.inner(x)
+
+    return classifier(odd=Apply(forward, inner=dense()))
+
+
+@fault("saturated-units", "side.branch.act")
+def relu6_at_its_top(bug):
+    return classifier(side=residual(chain(up=dense(bias=9 * bug), act=nn.ReLU6(), down=dense())))
+
+
+@fault("symmetric-init", "odd.paths")
+def parallel_copies(bug):
+    paths = nn.ModuleList([dense(), dense()])
+    if bug:
+        paths[1].load_state_dict(paths[0].state_dict())
+    return classifier(odd=Apply(lambda x, m: sum(p(x).tanh() for p in m.paths), paths=paths))
+
+
+@fault("symmetric-init", "odd.rnn")
+def constant_lstm(bug):
+    options = language_model(
+        odd=Apply(
+            lambda x, m: m.rnn(x.transpose(0, 1))[0].transpose(0, 1), rnn=nn.LSTM(WIDTH, WIDTH)
+        )
+    )
+    for parameter in options["model"][1:].parameters() if bug else ():
+        nn.init.constant_(parameter, 0.05)
+    return options
+
+
+@fault("collapsed-output", "odd", "mean(-1)")
+def pooled_straight_after_its_norm(bug):
+    def pool(x):
+        normed = F.layer_norm(x.view(-1, 4, 8), (8,))
+        return (normed if bug else normed.relu()).mean(-1)
+
+    return classifier(odd=Apply(pool), head=dense(4, CLASSES))
+
+
+@fault("batch-mixing", "odd", "table[")
+def positions_indexed_by_the_batch(bug):
+    table = torch.randn(20, WIDTH)
+    return language_model(odd=Apply(lambda x: x + (table[: len(x), None] if bug else table[:9])))
+
+
+@fault("eval-nondeterminism", "odd", "rand_like")
+def mask_shaped_like_the_input(bug):
+    return classifier(odd=Apply(lambda x: x * (torch.rand_like(x) > 0.1) if bug else x))
+
+
+@fault("loss-misuse", "loss", "F.cross_entropy")
+def classes_reshaped_not_transposed(bug):
+    def loss(y, t):
+        return F.cross_entropy(y.reshape(y.mT.shape) if bug else y.mT, t)
+
+    return language_model() | {"loss": loss}
+
+
+@fault("loss-misuse", "loss")
+def relu_after_the_head(bug):
+    options = classifier()
+    options["model"].append(nn.ReLU() if bug else nn.Identity())
+    return options
+
+
+@fault("loss-misuse", "loss")
+def signs_as_binary_targets(bug):
+    targets = torch.randint(2, (BATCH, 1)) * (1.0 + bug) - float(bug)
+    return regressor() | {"targets": targets, "loss": F.binary_cross_entropy_with_logits}
+
+
+@fault("loss-misuse", "loss", "- y")
+def broadcast_in_the_models_own_loss(bug):
+    model = Apply(lambda x, y, m: (m.net(x).squeeze(1 - bug) - y).square().mean(), net=dense(12, 1))
+    return {"model": model, "inputs": (torch.randn(BATCH, 12), torch.randn(BATCH))}
 
 
 def run(build, bug):

@@ -196,6 +196,14 @@ def log_softmax_before_cross_entropy():
     return classifier() | {"loss": lambda y, t: F.cross_entropy(y.log_softmax(1), t)}
 
 
+@healthy("initial-loss")
+def margin_on_the_right_class():
+    def loss(y, t):
+        return F.cross_entropy(64 * (F.normalize(y) - 0.5 * F.one_hot(t, 50)), t)
+
+    return classifier(head=dense(outputs=50)) | {"loss": loss}
+
+
 @healthy()
 def focal_loss():
     def loss(y, t):

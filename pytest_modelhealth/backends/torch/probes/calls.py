@@ -79,6 +79,11 @@ class Op(NamedTuple):
     def inputs(self) -> list[torch.Tensor]:
         return tensors_in((*self.args, *self.kwargs.values()))
 
+    @property
+    def copies_form_only(self) -> bool:
+        """`zeros_like(x)` and `x.new_empty(...)` read none of x's values."""
+        return self.name.endswith("_like") or self.name.startswith("new_")
+
     def outputs(self, result: Any) -> list[torch.Tensor]:
         return tensors_in(self.args[0] if self.name == "setitem" else result)
 

@@ -21,6 +21,7 @@ from pytest_modelhealth.dump.statistics import MAX, MIN, Rows
 
 LARGEST_DORMANT = 1e-3
 DOUBTFUL_SPREAD = 1e-3
+_SUMS = ("mean", "sum", "avg_pool")
 
 
 def is_dormant(row: Rows) -> bool:
@@ -89,10 +90,18 @@ def measure_collapse(subject: Subject, call: ModelCall, dormant: list[Weight], a
     upstream = ancestry(result)
     for event in reversed([e for e in first.events if e in upstream and e.reads_input]):
         parents = [spread(parent) for parent in event.parents if parent.reads_input]
-        if spread(event) < DOUBTFUL_SPREAD <= max(parents, default=1.0):
+        is_last = spread(event) < DOUBTFUL_SPREAD <= max(parents, default=1.0)
+        if (is_last and not site["operation"]) or _cancels(event):
             site, before = event.site(), max(parents, default=1.0)
-            break
     subject.note("collapse", spread=spread(result), spread_before=before, **site)
+
+
+def _cancels(event: Event) -> bool:
+    """Whether a sum leaves only rounding noise, which differs by sample but carries nothing."""
+    given = event.parents[0].value if event.parents else None
+    if event.value is None or given is None or not any(name in event.name for name in _SUMS):
+        return False
+    return bool(as_real(event.value).abs().mean() < 1e-5 * as_real(given).abs().mean())
 
 
 def _spread(first: torch.Tensor, second: torch.Tensor) -> float:

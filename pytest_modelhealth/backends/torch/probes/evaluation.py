@@ -51,7 +51,9 @@ def _probe_dependence(
     trial, subject = predict.trial, predict.trial.subject
     before, after = trial.seeded, RandomState()
     keeps_state = trial.state.has_changed()
-    probe = leaks.Leaks(predict, call, prediction, promises)
+    from_host = after.host_differs(before)
+    draws = from_host or after.torch_differs(before)
+    probe = leaks.Leaks(predict, call, prediction, promises, draws=draws)
     probe.look()
     with subject.measuring("eval-nondeterminism"):
         if keeps_state or probe.doubts or not probe.passes:
@@ -61,7 +63,6 @@ def _probe_dependence(
                 explain_state(predict, call, other, change or 1.0)
                 subject.skip("two calls on one batch already differ", *probe.doubts)
                 return
-        from_host = after.host_differs(before)
-        if subject.wants("eval-nondeterminism") and (from_host or after.torch_differs(before)):
+        if draws and subject.wants("eval-nondeterminism"):
             explain_draws(predict, call, from_host=from_host)
     probe.locate()

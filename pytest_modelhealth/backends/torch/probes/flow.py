@@ -13,7 +13,7 @@ from pytest_modelhealth.dump.records import Node
 
 # Past this many, a container stands for its sources, or a residual stream would list every block.
 MOST_SOURCES = 32
-SQUASHES = ("softmax", "log_softmax", "sigmoid")
+SQUASHES = ("softmax", "log_softmax", "sigmoid", "tanh", "relu")
 _KEEP_VALUES = frozenset(
     [
         "view",
@@ -57,7 +57,7 @@ class Cut:
 
 
 class Squash(NamedTuple):
-    """The softmax or sigmoid whose values a tensor holds."""
+    """The softmax, sigmoid or other bounded function whose values a tensor holds."""
 
     function: str
     layer: str
@@ -83,6 +83,7 @@ class Flow:
         self._stack = stack
         self._nodes = stack.layout.header.nodes
         self._no_grad: Cut | None = None
+        self._last_at: dict[int, tuple[Any, Tag, torch.Size]] = {}  # what was made at an address
         self._entered: set[str] = set()
         self._last_entered: Frame | None = None
         stack.on_enter.append(self._enter)
@@ -106,7 +107,7 @@ class Flow:
         outputs = op.outputs(result)
         if not outputs and op.name not in LEAVE_TORCH:
             return
-        if op.name.endswith("_like") or op.name.startswith("new_"):
+        if op.copies_form_only:
             inputs, roots = [], []
         tag = self.joined(inputs)
         cuts, calls = tag.cuts, tag.calls
@@ -125,6 +126,19 @@ class Flow:
         for output in outputs:
             severed = cuts | {cut} if cut and not output.requires_grad else cuts
             self.tags.set(output, Tag(tag.sources, calls, severed, None, squash))
+            if address := _address(output):
+                # A view's memory may be an older tensor's, such as an unregistered weight's.
+                root = output.grad_fn if tag.sources or output._base is None else None
+                self._last_at[address] = root, tag, output.shape
+
+    def notice_rewrapping(self, tensor: torch.Tensor) -> None:
+        """`nn.Parameter(x)` and `Variable(x)` are no calls, but their result shares x's memory."""
+        if tensor.grad_fn is None and self.tags.get(tensor) is None and _address(tensor):
+            root, tag, shape = self._last_at.get(_address(tensor), (None, UNTAGGED, None))
+            if root is not None and shape == tensor.shape:
+                name = "nn.Parameter" if isinstance(tensor, torch.nn.Parameter) else "Variable"
+                self.cuts.append(Cut(self._stack.path, self._stack.location(), name, None, [root]))
+                self.tags.set(tensor, tag._replace(cuts=tag.cuts | {self.cuts[-1]}))
 
     def _squash(self, op: Op, inputs: list[torch.Tensor]) -> Squash | None:
         if op.name in SQUASHES:
@@ -178,6 +192,14 @@ class Flow:
             if called_none or len(tag.sources) > MOST_SOURCES:
                 tag = Tag(frozenset([name]), frozenset(), tag.cuts, name, tag.squash)
             self.tags.set(tensor, Tag(*tag[:3], name, tag.squash))
+
+
+def _address(tensor: torch.Tensor) -> int:
+    try:
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+        return tensor.data_ptr() if is_plain else 0
+    except RuntimeError:  # sparse and functorch tensors have none
+        return 0
 
 
 def link(edges: list[str], names: frozenset[str]) -> None:

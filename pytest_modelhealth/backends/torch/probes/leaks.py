@@ -39,10 +39,16 @@ class Leaks:
     """The three promises, for one call whose undisturbed prediction is known."""
 
     def __init__(
-        self, predict: Predictor, call: ModelCall, prediction: torch.Tensor, promises: Promises
+        self,
+        predict: Predictor,
+        call: ModelCall,
+        prediction: torch.Tensor,
+        promises: Promises,
+        *,
+        draws: bool,
     ) -> None:
         self._predict, self._call, self._prediction = predict, call, prediction
-        self._promises = promises
+        self._promises, self._draws = promises, draws
         self._subject = predict.trial.subject
         self.passes = 0
         self.doubts: dict[str, tuple[Variant, float]] = {}
@@ -61,11 +67,14 @@ class Leaks:
             with self._subject.measuring(kind):
                 first, result = self._predict.traced(self._call)
                 second, _ = self._predict.traced(variant.call)
-                # Other shapes mean other kernels, which round differently.
-                rounding = self._resolution() if first.forms() != second.forms() else 0.0
+                # Other shapes or rows mean other kernels, which round differently.
+                is_moved = variant.change is variant.moved
+                rounding = (
+                    self._resolution() if is_moved or first.forms() != second.forms() else 0.0
+                )
                 least = min(max(ROUNDING, 4 * rounding), change / 2)
                 origin = Comparison(first, second).origin(result, variant.change, least)
-                facts = {"change": change, "rounding": rounding, **origin.site()}
+                facts = {"change": change, "rounding": rounding, "moved": is_moved, **origin.site()}
                 self._subject.note("leaks", kind=kind, **facts)
 
     def _resolution(self) -> float:
@@ -81,16 +90,24 @@ class Leaks:
         self.passes += 1
         return self._predict(variant.call)
 
-    def _measured(self, variant: Variant, missing: str) -> tuple[Variant, float]:
-        change = variant.change(self._prediction, self._run(variant))
+    def _measured(
+        self, variant: Variant, prediction: torch.Tensor, missing: str
+    ) -> tuple[Variant, float]:
+        change = variant.change(self._prediction, prediction)
         if change is None:
             raise CannotProbe(f"the prediction has no {missing}; pass output=")
         return variant, change
 
     def _other_samples(self) -> Iterator[tuple[Variant, float]]:
-        yield self._measured(
-            one_sample_kept(self._call, self._promises.batch_dim or 0), "batch axis"
-        )
+        variant = one_sample_kept(self._call, self._promises.batch_dim or 0)
+        prediction = self._run(variant)
+        yield self._measured(variant, prediction, "batch axis")
+        # Copies of one sample must also agree with each other, unless each draws its own noise.
+        if variant.moved and not self._draws:
+            yield (
+                replace(variant, change=variant.moved),
+                variant.moved(self._prediction, prediction) or 0,
+            )
 
     def _real(self) -> tuple[tuple[int, int], torch.Tensor]:
         """The main input's batch and position axes, and which of its positions are not padding."""
@@ -118,7 +135,7 @@ class Leaks:
             shares = [_CUTS[(first + row) % len(_CUTS)] for row in range(len(real))]
             past = rank <= 1 + (torch.tensor(shares)[:, None] * (lengths - 2)).round()
             variant = positions_replaced(self._call, axes, real & ~past, real & past)
-            yield self._measured(variant, "axis of positions")
+            yield self._measured(variant, self._run(variant), "axis of positions")
 
     def _padding(self) -> Iterator[tuple[Variant, float]]:
         axes, real = self._real()

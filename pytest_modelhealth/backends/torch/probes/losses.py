@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from pytest_modelhealth.backends.torch.probes.calls import Op, Stack
+from pytest_modelhealth.backends.torch.probes.calls import Op, Stack, TensorMap
 from pytest_modelhealth.backends.torch.probes.flow import Flow
 
 DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
@@ -21,6 +21,11 @@ class Losses:
     def __init__(self, stack: Stack, flow: Flow) -> None:
         self._stack, self._flow = stack, flow
         self.results: list[dict[str, Any]] = []
+        self._reshaped_from: TensorMap[list[int]] = TensorMap()
+
+    def note_reshape(self, source: torch.Tensor, result: torch.Tensor) -> None:
+        if not source.is_nested:
+            self._reshaped_from.set(result, list(source.shape))
 
     def handlers(self) -> dict[str, Callable[[Op], None]]:
         return {
@@ -65,6 +70,8 @@ class Losses:
         classes = given.shape[1]
         scores = given.detach().movedim(1, -1).reshape(-1, classes)
         facts: dict[str, Any] = {"classes": classes, "chance": math.log(classes)}
+        if source := self._reshaped_from.get(given):
+            facts["reshaped"] = [source, list(given.shape)]
         if target.is_floating_point():
             labels = target.detach().movedim(1, -1).reshape(-1, classes)
             rows = torch.arange(len(scores), device=scores.device)
@@ -79,6 +86,11 @@ class Losses:
             scores, labels = scores[rows].float(), labels[rows]
             function = F.cross_entropy if op.name == "cross_entropy" else F.nll_loss
             facts |= {"value": float(function(scores, labels)), "rows": len(rows)}
+            if not labels.is_floating_point():
+                handicaps = scores.mean(-1) - scores.gather(1, labels[:, None])[:, 0]
+                facts["handicap"] = float(
+                    handicaps.mean() / scores[:16].std(-1, correction=0).mean()
+                )
             self._note(op, given, **facts, **_normalisation(scores), **_reduction(op))
 
     def _binary(self, op: Op) -> None:
@@ -86,7 +98,14 @@ class Losses:
             scores, labels = (tensor.detach().float() for tensor in pair)
             logits = scores if op.name.endswith("logits") else scores.logit(1e-30)
             value = F.binary_cross_entropy_with_logits(logits.clamp(-100, 100), labels)
-            self._note(op, pair[0], value=float(value), chance=math.log(2), rows=labels.numel())
+            facts = {"value": float(value), "chance": math.log(2), "rows": labels.numel()}
+            self._note(
+                op,
+                pair[0],
+                **facts,
+                **_reduction(op),
+                targets=torch.stack(labels.aminmax()).tolist(),
+            )
 
     def _log_probabilities(self, op: Op) -> None:
         given = op.arg(0, "input" if op.name == "kl_div" else "log_probs")
@@ -106,7 +125,12 @@ class Losses:
             self._compare(op, *pair)
 
     def _hand_written_distance(self, op: Op) -> None:
-        if self._in_loss() and (pair := self._prediction_and_target(op)):
+        if (pair := self._prediction_and_target(op)) is None:
+            return
+        # A model that computes its own loss takes the targets as an argument.
+        frames = self._stack.frames
+        is_argument = bool(frames) and any(pair[1] is one for one in frames[0].arguments)
+        if self._in_loss() or (is_argument and _is_outer_table(*pair)):
             self._compare(op, *pair)
 
     def _hand_written_product(self, op: Op) -> None:

@@ -31,6 +31,7 @@ from pytest_modelhealth.dump.statistics import (
 from pytest_modelhealth.errors import ModelHealthError
 
 MOST_CALLS = 4  # of a model whose parts are called one by one
+MOST_OPTIONS = 1024  # more is a vocabulary, not a set of experts
 DOUBTFUL_LOSS = 2.0  # times the loss of a model that knows nothing
 DOUBTFUL_AT_FRONT, DOUBTFUL_ANYWHERE = 1e-3, 1e-6  # a gradient's share of the largest
 
@@ -191,8 +192,9 @@ class Prober:
                 raise CannotProbe("a sharded model swaps its parameters as it runs")
             for facts in watcher.strays.results():
                 subject.note("strays", **facts)
-        for layer, options in sorted(watcher.choices):
-            subject.note("choices", layer=layer, options=options)
+        for (layer, options), picks in watcher.choices.items():
+            picked = torch.cat(picks).unique().tolist() if picks and options <= MOST_OPTIONS else []
+            subject.note("choices", layer=layer, options=options, picked=picked)
         for call in self._calls()[:1]:
             subject.note("batch", **_batch_facts(call, watcher, subject.promises.batch_dim))
         losses = watcher.losses.results

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -31,7 +32,10 @@ class Strays:
 
     def see(self, tensor: torch.Tensor) -> None:
         """Look at a call's input that requires a gradient."""
-        if id(tensor) in self._known or self._flow.tags.get(tensor) is not None:
+        if id(tensor) in self._known:
+            return
+        self._flow.notice_rewrapping(tensor)
+        if self._flow.tags.get(tensor) is not None:
             return
         for leaf in self._leaves(tensor):
             is_new = id(leaf) not in self._known and id(leaf) not in self._found
@@ -82,3 +86,5 @@ def _tensors_held(value: Any, depth: int) -> Iterator[torch.Tensor]:
     elif depth and isinstance(value, Mapping | list | tuple | set):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _tensors_held(item, depth - 1)
+    elif depth and not callable(value) and not isinstance(value, ModuleType):
+        yield from _tensors_held(getattr(value, "__dict__", ()), depth - 1)

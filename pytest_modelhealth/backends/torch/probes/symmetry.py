@@ -24,12 +24,18 @@ class Copies:
     twins: torch.Tensor  # for each unit, the first one that equals it
 
     def matching(self, values: torch.Tensor) -> torch.Tensor:
-        """The units whose non-zero `values` equal those of their twin, twins included."""
+        """The units whose non-zero `values` equal those of a unit that started as their copy."""
         rows = _units(values, self.axis)
-        sizes = rows.abs().amax(1)
-        same = ((rows - rows[self.twins]).abs().amax(1) <= SAME * sizes) & (sizes > 0)
-        same &= self.twins != torch.arange(len(rows), device=rows.device)
-        return same.index_fill(0, self.twins[same], True)
+        # Sorting by start, then by a weighted sum, makes equal rows neighbours.
+        sums = (rows.abs().float() * torch.linspace(1, 2, rows.shape[1], device=rows.device)).sum(1)
+        order = sums.argsort()
+        order = order[self.twins[order].argsort(stable=True)]
+        rows, twins = rows[order], self.twins[order]
+        sizes = rows[1:].abs().amax(1)
+        same = ((rows[1:] - rows[:-1]).abs().amax(1) <= SAME * sizes) & (sizes > 0)
+        same &= twins[1:] == twins[:-1]
+        paired = torch.cat([order[1:][same], order[:-1][same]])
+        return torch.zeros_like(order, dtype=torch.bool).index_fill(0, paired, True)
 
 
 def find_copies(weights: list[Weight]) -> list[Copies]:

@@ -65,7 +65,7 @@ class Trace:
         return [(event.key, event.shape) for event in self.events]
 
     def _handle(self, op: Op, func: Any) -> Any:
-        inputs = op.inputs()
+        inputs = [] if op.copies_form_only else op.inputs()
         parents = [event for tensor in inputs if (event := self._made_by.get(tensor))]
         result = func(*op.args, **op.kwargs)
         frames, layer, location = self.stack.frames, self.stack.path, self.stack.location()

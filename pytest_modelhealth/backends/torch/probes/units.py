@@ -17,7 +17,6 @@ from pytest_modelhealth.backends.torch.trees import tensors_in
 # Below this input, the function and its slope are zero or nearly so.
 _OFF_BELOW = {
     "relu": 0.0,
-    "relu6": 0.0,
     "hardswish": -3.0,
     "gelu": -3.0,
     "silu": -7.0,
@@ -54,7 +53,7 @@ class Units:
             **dict.fromkeys(_FLAT_BEYOND, self._bounded),
             **dict.fromkeys([*_CONVOLUTIONS, "linear"], self._note_layout),
             **dict.fromkeys(_RECURRENT, self._recurrent),
-            **dict.fromkeys(["clamp", "clamp_min", "hardtanh"], self._clamp),
+            **dict.fromkeys(["clamp", "clamp_min", "hardtanh", "relu6"], self._clamp),
             "softmax": self._softmax,
             "scaled_dot_product_attention": self._fused_attention,
             "multi_head_attention_forward": self._multi_head_attention,
@@ -97,10 +96,17 @@ class Units:
     def _clamp(self, op: Op) -> None:
         suffix = "_val" if op.name == "hardtanh" else ""
         low, high = op.arg(1, "min" + suffix), op.arg(2, "max" + suffix)
+        low, high = (0, 6) if op.name == "relu6" else (low, high)
         if isinstance(low, int | float) and low == 0:
             self._rectifier(op)
-        elif suffix and high is not None and (tensor := self._learned_input(op)) is not None:
-            self._count_flat(op, tensor, (tensor.detach() - (low + high) / 2), (high - low) / 2)
+        if (
+            (suffix or op.name == "relu6")
+            and high
+            and (tensor := self._learned_input(op)) is not None
+        ):
+            # A rectifier's zeros are judged as dead units, so only its top counts here.
+            values = tensor.detach().relu() if low == 0 else tensor.detach() - (low + high) / 2
+            self._count_flat(op, tensor, values, high if low == 0 else (high - low) / 2)
 
     def _bounded(self, op: Op) -> None:
         if (tensor := self._learned_input(op)) is not None:

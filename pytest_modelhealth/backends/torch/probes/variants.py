@@ -16,12 +16,15 @@ from pytest_modelhealth.backends.torch.recorder import ModelCall
 from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
+Parts = Callable[[torch.Tensor], Iterator[tuple[Any, torch.Tensor]]]
+
 
 @dataclass(frozen=True)
 class Variant:
     call: ModelCall
     change: Change  # over the protected part of any tensor
     replaced: torch.Tensor | None = None  # batch by position
+    moved: Change | None = None  # from the kept sample to its copy at another place
 
 
 def dense_inputs(call: ModelCall) -> list[torch.Tensor]:
@@ -82,7 +85,7 @@ def one_sample_kept(call: ModelCall, axis: int) -> Variant:
     kept = size // 2
     copies = {id(t): t.narrow(axis, kept, 1).expand_as(t).contiguous() for t in tensors}
 
-    def parts(tensor: torch.Tensor) -> Iterator[tuple[Any, torch.Tensor]]:
+    def parts(tensor: torch.Tensor, kept: int = kept) -> Iterator[tuple[Any, torch.Tensor]]:
         axes = [index for index, length in enumerate(tensor.shape) if length == size]
         for index in axes:
             yield index, tensor.select(index, kept)
@@ -92,7 +95,20 @@ def one_sample_kept(call: ModelCall, axis: int) -> Variant:
             yield ("outer", len(tensor)), tensor.unflatten(0, (size, -1))[kept]
             yield ("inner", len(tensor)), tensor.unflatten(0, (-1, size))[:, kept]
 
-    return Variant(with_inputs(call, copies), _least_change(parts))
+    moved = _least_change(parts, lambda tensor: parts(tensor, 0))
+    is_whole = _is_all_of_the_batch(call, tensors, size)
+    return Variant(
+        with_inputs(call, copies), _least_change(parts), moved=moved if is_whole else None
+    )
+
+
+def _is_all_of_the_batch(call: ModelCall, tensors: list[torch.Tensor], size: int) -> bool:
+    """Whether no other argument could tell one sample from the next."""
+    copied = set(map(id, tensors))
+    others = (t for t in tensors_in((call.args, call.kwargs)) if id(t) not in copied)
+    simple = (torch.Tensor, int, float, str, type(None))
+    is_simple = all(isinstance(one, simple) for one in (*call.args, *call.kwargs.values()))
+    return is_simple and not any(t.is_nested or any(n % size == 0 for n in t.shape) for t in others)
 
 
 def positions_replaced(
@@ -146,11 +162,11 @@ def real_positions(call: ModelCall, key: str | int) -> torch.Tensor:
     return (mask != 0).cpu()
 
 
-def _least_change(parts: Callable[[torch.Tensor], Iterator[tuple[Any, torch.Tensor]]]) -> Change:
+def _least_change(parts: Parts, other_parts: Parts | None = None) -> Change:
     """A tensor's axes can be read in several ways. It is innocent if any reading finds it so."""
 
     def change(first: torch.Tensor, second: torch.Tensor) -> float | None:
-        others = dict(parts(second))
+        others = dict((other_parts or parts)(second))
         pairs = (_overlap(part, others[key]) for key, part in parts(first) if key in others)
         sizes = [size for pair in pairs if (size := relative_change(*pair)) is not None]
         return min(sizes, default=None)

@@ -75,7 +75,8 @@ class Watcher:
         self.units = Units(stack, self.flow)
         self.losses = Losses(stack, self.flow)
         self.strays = Strays(stack, self.flow)
-        self.choices: set[tuple[str, int]] = set()  # a layer, and how many options it chose among
+        # By layer and number of options: the indices that each choice picked, where it tells.
+        self.choices: dict[tuple[str, int], list[torch.Tensor]] = {}
         self.outputs: list[list[Any]] = []  # the graph roots of each outermost call's outputs
         self.loss_roots: list[Any] = []
         self.cuts_in_loss: set[Cut] = set()
@@ -111,6 +112,10 @@ class Watcher:
         result = func(*op.args, **op.kwargs)
         with DisableTorchFunction():
             self.flow.after(op, inputs, roots, result, call.node if call else None)
+            if op.name in _CHOICES and self._stack.frames and inputs:
+                self._note_choice(op, inputs[0], result)
+            elif op.name in ("view", "reshape") and learned:
+                self.losses.note_reshape(inputs[0], result)
             if call and self._activations:
                 self._activations.measure(call, "output", result)
         return result
@@ -128,8 +133,6 @@ class Watcher:
             handle, kinds = self._handlers[op.name]
             with self._subject.measuring(*kinds):
                 handle(op)
-        if op.name in _CHOICES and frames and inputs:
-            self._note_choice(op, inputs[0])
         is_node = op.name in _NODE_CALLS or op.name.endswith("_loss")
         if not is_node or self._activations is None or self._stack.foreign:
             return None
@@ -140,7 +143,7 @@ class Watcher:
         self._activations.measure(call, "input", tuple(inputs))
         return call
 
-    def _note_choice(self, op: Op, scores: torch.Tensor) -> None:
+    def _note_choice(self, op: Op, scores: torch.Tensor, result: Any) -> None:
         position, default = _CHOICES[op.name]
         axis = op.arg(position, "dim", default)
         if (
@@ -148,7 +151,9 @@ class Watcher:
             and scores.is_floating_point()
             and -scores.ndim <= axis < scores.ndim
         ):
-            self.choices.add((self._stack.path, scores.shape[axis]))
+            picks = self.choices.setdefault((self._stack.path, scores.shape[axis]), [])
+            if op.name in ("topk", "argmax", "max"):
+                picks.append(tensors_in(result)[-1].flatten().clone())
 
     def _call_layer(self, op: Op) -> Layer:
         """The node of a plain call: one for each line of a layer that makes it."""
