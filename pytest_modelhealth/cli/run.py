@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import signal
+import sys
 from pathlib import Path
 
 from pytest_modelhealth.cli.options import add_options, given_options
@@ -48,5 +50,10 @@ def run(arguments: argparse.Namespace) -> int:
             "There is no command to run. Try: modelhealth run -- python train.py"
         )
     options = Options(**validated({**given_options(arguments), "train": command}))
-    health = run_command(options, Setting(standalone_hook(), dump_to=arguments.dump))
+    # The command has a session of its own, so being terminated must unwind to where it is ended.
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        health = run_command(options, Setting(standalone_hook(), dump_to=arguments.dump))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     return print_health(health, complete=arguments.all)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -31,7 +32,8 @@ import signal, subprocess, sys
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 other = subprocess.Popen(["sleep", "600"], start_new_session=True)
 signal.signal(signal.SIGTERM, signal.SIG_DFL)
-open("pid", "w").write(str(other.pid))
+with open("pid", "w") as file:
+    file.write(str(other.pid))
 """
 needs_proc = pytest.mark.skipif(not Path("/proc/self").exists(), reason="needs /proc")
 
@@ -134,6 +136,19 @@ def test_an_endless_program_that_never_steps_says_so():
 def test_a_command_that_cannot_train_is_one_clear_error(command, message):
     with pytest.raises(ModelHealthError, match=message):
         examine(train=command)
+
+
+def test_an_option_that_the_child_refuses_is_shown_alone():
+    with pytest.raises(ModelHealthError, match=r"^keep='22' matches no layer\.[^\n]*$"):
+        examine(train=script(SCRIPT, "step()"), keep="22")
+
+
+@needs_proc
+def test_terminating_the_run_command_ends_the_program_too():
+    command = script(STRAGGLER, "import os; os.kill(os.getppid(), signal.SIGTERM); other.wait()")
+    runner = [sys.executable, "-m", "pytest_modelhealth.cli", "run", "--"]
+    assert subprocess.run([*runner, *command], timeout=100).returncode == 143
+    assert not straggler_is_alive()
 
 
 def test_bad_usage_exits_with_2(capsys, monkeypatch):

@@ -65,11 +65,12 @@ class _Child(Stopper):
         except ModelHealthError as failure:
             refusal = refusal or failure
         raised = None if refusal or error is None else f"{type(error).__name__}: {error}"
-        refusal = refusal or self.why_no_step()
+        no_step = self.why_no_step()
         outcome = Outcome(
             *place,
             was_stopped=self.has_stopped,
             refusal=str(refusal) if refusal else None,
+            no_step=str(no_step) if no_step else None,
             raised=raised,
             is_explained=self.explains_errors,
         )

@@ -41,7 +41,8 @@ class Outcome:
     rank: int
     world_size: int
     was_stopped: bool = False  # by us, as opposed to ending or failing by itself
-    refusal: str | None = None  # why it has no step to show, or what was wrong with the options
+    refusal: str | None = None  # what was wrong with the options
+    no_step: str | None = None  # why it has no step to show
     raised: str | None = None  # the exception that ended it
     is_explained: bool = False  # a recorded fault accounts for that exception
 

@@ -28,9 +28,9 @@ def problem(exchange: Exchange, status: int | None, silent_for: float | None) ->
     """None if the dump can be judged. `silent_for` is the time limit, if that ran out."""
     outcomes = exchange.outcomes()
     has_all = bool(outcomes) and len(outcomes) >= outcomes[0].world_size
-    refusal = next((one.refusal for one in outcomes if one.refusal and not one.raised), None)
+    no_step = next((one.no_step for one in outcomes if one.no_step), None)
     if exchange.is_settled() or (has_all and any(one.is_explained for one in outcomes)):
-        return refusal
+        return no_step
     if silent_for is not None:
         return (
             f"The command made no optimizer step for {silent_for:g} s, and was stopped. "
@@ -38,10 +38,9 @@ def problem(exchange: Exchange, status: int | None, silent_for: float | None) ->
         )
     if status:
         crash = f"The command {_ending(status)} before it had made its steps."
-        is_usage = refusal and not refusal.startswith("No optimizer step")
-        return refusal if is_usage else " ".join([crash, *_by_rank(exchange, outcomes)])
-    if refusal or (has_all and exchange.has_claims()):
-        return refusal
+        return " ".join([crash, *_by_rank(exchange, outcomes)])
+    if no_step or (has_all and exchange.has_claims()):
+        return no_step
     if exchange.has_claims():
         return " ".join(
             ["A process of the command died as it trained.", *_by_rank(exchange, outcomes)]

@@ -35,6 +35,8 @@ def run_command(options: Options, setting: Setting) -> Health:
         with started(command, exchange, root, _import_paths(options, root)) as process:
             has_hung = not _follow(process, exchange, limit)
             status, output = process.poll(), failures.end_of(exchange.output)
+        if refusal := next((one.refusal for one in exchange.outcomes() if one.refusal), None):
+            raise ModelHealthError(refusal)
         if problem := failures.problem(exchange, status, limit if has_hung else None):
             shown = command if isinstance(command, str) else shlex.join(command)
             remains = failures.remains(exchange, folder, is_kept=setting.dump_to is not None)

@@ -17,7 +17,7 @@ from pytest_modelhealth.exam.patience import wait_until
 
 Command = str | Sequence[str]
 _MARK = "MODELHEALTH_RUN"  # inherited even by processes that leave the command's group
-_SECONDS_TO_END = 3.0
+_SECONDS_TO_END = 2.0
 _PACKAGE = Path(__file__).parents[2]
 
 
