@@ -2,6 +2,9 @@ import json
 import sys
 
 import pytest
+
+pytest.importorskip("transformers")
+
 import torch
 import transformers
 

@@ -2,6 +2,9 @@ import sys
 from pathlib import Path
 
 import pytest
+
+pytest.importorskip("hydra")
+
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig

@@ -1,5 +1,8 @@
-import lightning
 import pytest
+
+pytest.importorskip("lightning")
+
+import lightning
 import torch
 import torch.nn.functional as F
 from lightning.pytorch.cli import OptimizerCallable

@@ -3,6 +3,9 @@
 from pathlib import Path
 
 import pytest
+
+pytest.importorskip("spacy")
+
 import spacy
 from thinc.api import Model, Softmax, chain, with_array
 
