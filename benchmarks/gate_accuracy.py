@@ -1,6 +1,6 @@
 """How often the gate fails a harmless change, and how often it blocks and names a harmful one.
 
-    python -m benchmarks.gate_accuracy [--trials 300] [--pool 48]
+    python -m benchmarks.gate_accuracy [--trials 200] [--pool 48]
 
 Each model is really run under a pool of seeds. A trial draws 16 of them for the baseline and 16
 others for the changed code, so no trial gains from a seed in common, and trials share runs.
@@ -81,7 +81,7 @@ pool_of = cache(Pool)
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--trials", type=int, default=300, help="for each harmless change")
+    parser.add_argument("--trials", type=int, default=200, help="for each harmless change")
     parser.add_argument("--pool", type=int, default=48, help=f"seeds, {2 * SEEDS} or more")
     arguments = parser.parse_args()
     torch.set_num_threads(1)

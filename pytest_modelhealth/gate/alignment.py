@@ -88,7 +88,7 @@ def _unlike_weights(old: Weight, new: Weight) -> float:
 def _unlike_layers(old: Layer, new: Layer) -> float:
     weights = _unlike_weights(old.weights[0], new.weights[0]) if old.weights else 0.0
     activations = unlikeness(old.bands, new.bands, ("input", "input_mean", "output", "output_size"))
-    return (weights + activations) / 2
+    return max(weights, activations)
 
 
 def _layer_cost(old: Layer, new: Layer) -> float:

@@ -43,7 +43,7 @@ def fixed_weights_note(profile: Profile) -> list[Finding]:
 def _idle_globs(profile: Profile, tolerance: Tolerance) -> list[Finding]:
     if not isinstance(tolerance, Mapping):
         return []
-    names = [one.name for one in (*profile.layers, *profile.parameters())]
+    names = [one.name for one in profile.layers] + [one.name for one in profile.parameters()]
     paths = {"loss", *(path for name in names for path in lineage(name))}
     return [
         _note(f"the tolerance for {glob!r} matches no layer.{did_you_mean(glob, sorted(paths))}")

@@ -20,7 +20,7 @@ _MOST_FUSED = 8
 _FUSING_COST = 0.3  # for each piece
 _MOVING_COST = 0.2
 _UNKNOWN = 0.3
-_POOR_FIT, _WORTH_A_TRADE = 0.45, 0.05
+_POOR_FIT, _WORTH_A_TRADE = 0.4, 0.02
 
 
 def unlikeness(old: Bands, new: Bands, keys: Sequence[str]) -> float:

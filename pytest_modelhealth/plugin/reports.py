@@ -68,11 +68,11 @@ class Reports:
         return render(list(self._entries.values()))
 
     def _tell_github(self) -> None:
-        from pytest_modelhealth.report.github import annotations
+        from pytest_modelhealth.report.github import error_commands
 
         root = self._config.rootpath
         workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)
-        if commands := list(annotations(list(self._entries.values()), root, workspace)):
+        if commands := list(error_commands(list(self._entries.values()), root, workspace)):
             self._lines += ["", *commands]  # a command counts only at the start of a line
         if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
             try:

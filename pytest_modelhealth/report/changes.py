@@ -22,7 +22,7 @@ _SYMPTOMS = 50
 
 def findings_of(causes: Sequence[Cause], record: Record | None, style: Style) -> list[Finding]:
     """One finding for all causes of a sort. The `record` of the new code gives source lines."""
-    evidence = record and Evidence(record)
+    evidence = Evidence(record) if record else None
     sorts: dict[str, list[Cause]] = {}
     for cause in causes:
         sorts.setdefault(cause.hint, []).append(cause)

@@ -14,7 +14,7 @@ from pytest_modelhealth.report.words import layer_name
 _STYLE = Style(width=120)
 
 
-def annotations(entries: Sequence[Entry], root: Path, workspace: Path) -> Iterator[str]:
+def error_commands(entries: Sequence[Entry], root: Path, workspace: Path) -> Iterator[str]:
     """A finding with no line in the repository goes on the line of its test."""
     for entry in worst_first(entry for entry in entries if entry.is_bad):
         own_place = _place(entry.location, root, workspace)

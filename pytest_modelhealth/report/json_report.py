@@ -19,14 +19,8 @@ def json_report(entries: Sequence[Entry]) -> str:
 
 def _test(entry: Entry) -> dict[str, Any]:
     head = {"nodeid": entry.nodeid, "outcome": entry.outcome, "error": entry.error or None}
-    return {
-        **head,
-        "findings": [],
-        "notes": [],
-        "skipped": {},
-        "gate": None,
-        **(entry.result or {}),
-    }
+    no_run: dict[str, Any] = {"findings": [], "notes": [], "skipped": {}, "gate": None}
+    return {**head, **(entry.result or no_run)}
 
 
 def _strict(value: Any) -> Any:

@@ -69,15 +69,15 @@ def test_two_workers_give_what_one_process_does(project):
     def everything(*arguments):
         shutil.rmtree(project.folder, ignore_errors=True)
         project.edit()
-        project.write(TWO + "\ndef test_third(): ...")
+        project.write(TWO)
         project.update(*arguments)
         project.edit("residual")
-        project.write(TWO)
+        project.write("def test_kept(): ...\ndef test_new(): ...")
         reports = [f"report.{suffix}" for suffix in ("json", "md", "html")]
         result = project.gate(*arguments, *(f"--modelhealth-report={one}" for one in reports))
         result.assert_outcomes(failed=2)
         summary = re.search(r"= modelhealth summary =.*short test", result.stdout.str(), re.S)[0]
-        assert "test_third" in summary
+        assert "test_gone" in summary
         return project.baselines(), summary, [(project.path / one).read_text() for one in reports]
 
     assert everything("-n", "2") == everything()

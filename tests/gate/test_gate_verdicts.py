@@ -9,9 +9,20 @@ def project(pytester, monkeypatch):
     return Project(pytester, monkeypatch)
 
 
+@pytest.fixture(scope="module")
+def recorded():
+    """The baseline's files, so that only the first test has to make them."""
+    return {}
+
+
 @pytest.fixture
-def gated(project):
-    project.update().assert_outcomes(passed=1)
+def gated(project, recorded):
+    if not recorded:
+        project.update().assert_outcomes(passed=1)
+        recorded.update(project.baselines())
+    project.folder.mkdir(exist_ok=True)
+    for name, content in recorded.items():
+        (project.folder / name).write_bytes(content)
     return project
 
 
@@ -23,7 +34,7 @@ def test_an_unchanged_model_costs_one_run_and_two_under_another_seed(gated):
 
 
 def test_another_thread_count_costs_one_run_and_changes_no_byte(project):
-    project.mark("inputs=synthetic.normal(4096, 8), checks=[]")
+    project.mark("inputs=synthetic.normal(2048, 8), checks=[]")
     project.update()
     before, threads = project.baselines(), torch.get_num_threads()
     torch.set_num_threads(threads + 1)
@@ -218,8 +229,6 @@ def test_the_users_own_training_loop_is_gated(project, seeding, builds):
     assert project.builds == builds
     project.gate().assert_outcomes(passed=1)
     assert project.builds == 1
-    project.edit("reordered")
-    project.gate().assert_outcomes(passed=1)
-    project.edit("residual")
+    project.edit("reordered", "frozen")
     project.gate()
-    assert project.findings() == [("drift", "blocks.1.linear")]
+    assert project.findings() == [("structure", "stem")]

@@ -13,7 +13,7 @@ from pytest_modelhealth import Finding, examine, synthetic
 from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.dump.ranks import whole
 from pytest_modelhealth.report.entries import Entry
-from pytest_modelhealth.report.github import annotations
+from pytest_modelhealth.report.github import error_commands
 from pytest_modelhealth.report.html import html_report
 from pytest_modelhealth.report.json_report import json_report
 from pytest_modelhealth.report.markdown import markdown_report
@@ -124,7 +124,7 @@ def test_names_stay_text(tmp_path):
     assert Page(markdown).count("td") == 4
     assert Page(markdown).texts.count(f"test[{ODD}]") == 2  # in the table, and as a heading
 
-    (command,) = annotations(entries, tmp_path, tmp_path)
+    (command,) = error_commands(entries, tmp_path, tmp_path)
     fields = command.split("::")[1].split(",")
     assert fields[:2] == ["error file=a.py", "line=3"] and fields[2].endswith("%2C%250A1")
     assert "\n" not in command
