@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import sys
 import textwrap
 from dataclasses import dataclass, field
@@ -39,7 +40,8 @@ class Style:
             stream.isatty() and os.environ.get("TERM") != "dumb"
         )
         colour = bool(wanted) and not os.environ.get("NO_COLOR")
-        return cls(80, colour, _lacks_blocks(stream), complete, "--all shows all")
+        width = max(40, min(80, shutil.get_terminal_size().columns))
+        return cls(width, colour, _lacks_blocks(stream), complete, "--all shows all")
 
     def cap(self, usual: int) -> int:
         return sys.maxsize if self.complete else usual

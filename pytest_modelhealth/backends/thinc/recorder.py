@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Any, cast
+from typing import Any
 
+from pytest_modelhealth.backends.selection import require_match, selected
 from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
 from pytest_modelhealth.backends.thinc.layout import Layer, Layout, Weight
 from pytest_modelhealth.backends.thinc.values import Array, arrays_in, as_tensor, floats_in
-from pytest_modelhealth.backends.torch.keeping import require_match
 from pytest_modelhealth.backends.torch.ledger import Ledger
-from pytest_modelhealth.dump.names import lineage, selects
+from pytest_modelhealth.dump.names import lineage
 from pytest_modelhealth.dump.records import Chunk, Record
 
 
@@ -25,8 +25,8 @@ class Recorder:
         self._first_step: set[Layer] = set()  # layers whose calls are still being counted
         self._before: dict[Weight, Array] = {}
         if keep:
-            require_match(cast(Any, layout), keep)
-            self._mark_kept("**" if keep is True else keep)
+            require_match(record.header, keep)
+            self._mark_kept(keep)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -105,14 +105,7 @@ class Recorder:
             self._ledger.enter(ids[role, slot], row, array.copy() if owner.keep else None)
 
     def _mark_kept(self, keep: Any) -> None:
-        header = self._layout.header
-        paths = [(one.name, one.aliases, one.classes) for one in header.nodes.values()]
-        paths += [(one.name, one.aliases, []) for one in header.parameters.values()]
-        chosen = {
-            name
-            for name, aliases, classes in paths
-            if any(selects(keep, one, classes) for one in (name, *aliases))
-        }
+        chosen = selected(self._layout.header, keep)
         owners: list[Layer | Weight] = [*self._layout.layers.values(), *self._layout.weights]
         for owner in owners:
             owner.keep = not chosen.isdisjoint(lineage(owner.name))

@@ -86,7 +86,7 @@ def _evaluate(runner: Runner, model: nn.Module, job: Job, *, now: bool) -> Calla
 def _lazy_copy(model: nn.Module) -> nn.Module:
     """A materialised module cannot be made lazy again, so the run gets a copy of it."""
     buffers = {  # torch cannot copy these by itself
-        id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-overload]
+        id(buffer): type(buffer)(device=buffer.device, dtype=buffer.dtype)  # type: ignore[call-arg]
         for buffer in model.buffers()
         if nn.parameter.is_lazy(buffer)
     }

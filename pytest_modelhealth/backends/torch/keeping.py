@@ -7,9 +7,10 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from pytest_modelhealth.backends.selection import selected
 from pytest_modelhealth.backends.torch.layout import Layout
-from pytest_modelhealth.dump.names import lineage, selects
-from pytest_modelhealth.errors import ModelHealthError, did_you_mean
+from pytest_modelhealth.dump.names import lineage
+from pytest_modelhealth.errors import ModelHealthError
 
 _marks: WeakKeyDictionary[nn.Module, tuple[int, bool]] = WeakKeyDictionary()
 _calls = 0
@@ -38,7 +39,7 @@ class Keeping:
         self._layout = layout
         self._started = _calls
         self._applied: int | None = None if keep or _marks else _calls
-        self._selected = _select(layout, "**" if keep is True else keep) if keep else set()
+        self._selected = selected(layout.header, keep) if keep else set()
 
     def update(self) -> None:
         if self._applied == _calls:
@@ -54,25 +55,3 @@ class Keeping:
         if call > self._started:
             return enabled
         return enabled or not self._selected.isdisjoint(lineage(path))
-
-
-def _select(layout: Layout, keep: Any) -> set[str]:
-    header = layout.header
-    names = {
-        node.name
-        for node in header.nodes.values()
-        if any(selects(keep, name, node.classes) for name in (node.name, *node.aliases))
-    }
-    return names | {
-        info.name
-        for info in header.parameters.values()
-        if any(selects(keep, name) for name in (info.name, *info.aliases))
-    }
-
-
-def require_match(layout: Layout, keep: Any) -> None:
-    """A selector in `keep=` that picks nothing in the header is a mistake."""
-    for one in keep if isinstance(keep, list | tuple | set) else [keep]:
-        if one and one is not True and not _select(layout, one):
-            near = did_you_mean(one, layout.header.nodes) or " Layers go by their dotted paths."
-            raise ModelHealthError(f"keep={one!r} matches no layer.{near}")

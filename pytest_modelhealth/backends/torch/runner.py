@@ -14,8 +14,8 @@ from torch import nn
 from pytest_modelhealth.backends.job import Job
 from pytest_modelhealth.backends.locations import Locator, starts_user_code
 from pytest_modelhealth.backends.seeding import RandomState
+from pytest_modelhealth.backends.selection import require_match
 from pytest_modelhealth.backends.torch.feeding import Feed
-from pytest_modelhealth.backends.torch.keeping import require_match
 from pytest_modelhealth.backends.torch.layout import Layout
 from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay
@@ -76,7 +76,7 @@ class Runner:
         )
         layout = Layout(self._model, header, Locator(job.root, header))
         if self._options.keep:
-            require_match(layout, self._options.keep)
+            require_match(header, self._options.keep)
         self.recorder = Recorder(layout, job.record, self._options.keep)
         feed = objective.feed
         promises = Promises(

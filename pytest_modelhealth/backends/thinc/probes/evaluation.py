@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_modelhealth.backends.probing import DOUBTFUL_SPREAD, ROUNDING, CannotProbe
 from pytest_modelhealth.backends.seeding import RandomState, reseed
 from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
 from pytest_modelhealth.backends.thinc.layout import Layer
@@ -19,9 +20,7 @@ from pytest_modelhealth.backends.thinc.probes.variants import (
     others_replaced,
 )
 from pytest_modelhealth.backends.thinc.values import Array, arrays_in, as_tensor, copied, floats_in
-from pytest_modelhealth.backends.torch.probes.dormant import DOUBTFUL_SPREAD
-from pytest_modelhealth.backends.torch.probes.subject import CannotProbe
-from pytest_modelhealth.backends.torch.probes.trace import ROUNDING, relative_change
+from pytest_modelhealth.backends.torch.probes.trace import relative_change
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.spec.options import Options
 

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, cast
+from contextlib import contextmanager
 
 import numpy as np
 
+from pytest_modelhealth.backends.probing import ProbeLog, is_dormant
 from pytest_modelhealth.backends.seeding import seeded
 from pytest_modelhealth.backends.thinc.layout import Layout, Weight
 from pytest_modelhealth.backends.thinc.objective import Objective
 from pytest_modelhealth.backends.thinc.state import preserved
 from pytest_modelhealth.backends.thinc.values import is_array
-from pytest_modelhealth.backends.torch.probes import subject
-from pytest_modelhealth.backends.torch.probes.dormant import is_dormant
-from pytest_modelhealth.dump.statistics import measure_array
 
 
-class Subject:
+class Subject(ProbeLog):
     def __init__(self, layout: Layout, objective: Objective) -> None:
         self.layout, self.objective = layout, objective
-        # Writing entries and skipping kinds needs only the layout's header.
-        log = subject.Subject(cast(Any, layout), subject.Promises(), nullcontext)
-        self.wants, self.note, self.skip = log.wants, log.note, log.skip
-        self.measuring, self.seed = log.measuring, log.seed
+        super().__init__(layout.header)
         self.dormant = [
             weight
             for weight in layout.trainable()
-            if is_dormant(measure_array(np.array([weight.value().min(), weight.value().max()])))
+            if is_dormant(weight.value().min(), weight.value().max())
         ]
 
     @contextmanager

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from pytest_modelhealth.backends.probing import FLAT_BEYOND, OFF_BELOW, ONE_HOT
 from pytest_modelhealth.backends.thinc.layout import Layout
 from pytest_modelhealth.backends.thinc.probes.watcher import Watcher
 from pytest_modelhealth.backends.thinc.values import Array, floats_in
-from pytest_modelhealth.backends.torch.probes.units import _FLAT_BEYOND, _OFF_BELOW, ONE_HOT
 
 # Thinc's names for the functions whose limits the torch probe lists.
 _RECTIFIERS = {
@@ -87,13 +87,13 @@ class Units:
 
 def _summary(function: str, rows: Array) -> dict[str, Any]:
     if function in _RECTIFIERS:
-        peaks = rows.max(0) - _OFF_BELOW[_RECTIFIERS[function]]
+        peaks = rows.max(0) - OFF_BELOW[_RECTIFIERS[function]]
         spread = {"peak_mean": float(peaks.mean()), "peak_spread": float(peaks.std())}
         return {"family": "dead", "count": len(rows), "share": float((peaks <= 0).mean()), **spread}
     if function == "softmax":
         largest = 1 / np.exp(rows - rows.max(1, keepdims=True)).sum(1)
         family, flat = "one-hot", (largest > ONE_HOT) & (rows.shape[1] > 1)
     else:
-        family, flat = "saturated", np.abs(rows) > _FLAT_BEYOND[function]
+        family, flat = "saturated", np.abs(rows) > FLAT_BEYOND[function]
     share = float(flat.mean())
     return {"family": family, "count": flat.size, "share": share, "share_at_unit_scale": share}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from thinc.api import Padded, Ragged
 
+from pytest_modelhealth.backends.probing import CannotProbe
 from pytest_modelhealth.backends.thinc.values import Array, copied, floats_in, is_array
-from pytest_modelhealth.backends.torch.probes.subject import CannotProbe
 
 
 def first_rows(value: Any, padding: int, *, one_position: bool) -> Array | None:

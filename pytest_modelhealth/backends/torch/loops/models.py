@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from pytest_modelhealth.backends.locations import Locator
-from pytest_modelhealth.backends.torch.keeping import require_match
+from pytest_modelhealth.backends.selection import require_match
 from pytest_modelhealth.backends.torch.layout import Layout
 from pytest_modelhealth.backends.torch.loops import discovery
 from pytest_modelhealth.backends.torch.loops.discovery import parameter_ids
 from pytest_modelhealth.backends.torch.loops.outsiders import Outsiders
-from pytest_modelhealth.backends.torch.loops.roster import Roster
+from pytest_modelhealth.backends.torch.loops.roster import Member, Roster
 from pytest_modelhealth.backends.torch.loops.tracked import WAITING, Tracked
 from pytest_modelhealth.dump.records import Header, Record
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
@@ -65,6 +65,7 @@ class Models:
             {id(one): one for one in discovery.live_modules()} if callable(options.train) else {}
         )
         self._examined: set[int] = set()  # parameters whose model has been looked for
+        self._set_aside: set[int] = set()
 
     def look(self, called: nn.Module | None = None, args: Any = ()) -> list[Tracked]:
         """Start on the models that this call shows to be in training, and return them."""
@@ -128,33 +129,41 @@ class Models:
 
     def _discover(self, called: nn.Module | None, args: Any) -> dict[str, nn.Module]:
         members = self._roster.alive()
-        in_use = set().union(*(one.held for one in members if one.is_ours or called is not None))
-        if called is not None:
-            in_use &= parameter_ids(called)
+        if called is None:
+            in_use = set().union(*(one.held for one in members if one.is_ours)) - self._set_aside
+        else:
+            in_use = set().union(*(one.held for one in members)) & parameter_ids(called)
         if in_use <= self._examined:
             return {}
-        if len(members) > 1:
-            gc.collect()  # an optimizer that was thrown away trains nothing
-        # An optimizer from before the recording counts if the code names it and it is still unused.
-        named = {id(value) for _, value in discovery.variables()}
-        held = set().union(
-            *(
-                one.held
-                for one in self._roster.alive()
-                if one.is_ours
-                or not in_use.isdisjoint(one.held)
-                or (id(one.optimizer()) in named and one.is_unused)
-            )
-        )
-        held -= self._examined
-        self._examined |= held
+        gc.collect()  # a wrapper or an optimizer that was thrown away must not be found
+        members = self._optimizers_beside(in_use)
+        order = [tensor for one in members for tensor in one.in_order()]
+        held = set(order) - self._examined
         known = {id(part) for one in self.tracked for part in one.layout.model.modules()}
         models = [m for m in discovery.find_models(held, called, args) if id(m) not in known]
         # The collector's order changes from run to run, and names must not.
-        order = [tensor for one in self._roster.alive() for tensor in one.in_order()]
         models.sort(key=lambda model: _first_position(order, parameter_ids(model)))
+        shared = set().union(*(one.held for one in members if not in_use.isdisjoint(one.held)))
+        for model in discovery.unnamed(models):
+            # A layer that was replaced lives on in the optimizer. It is a model only once called.
+            if (own := parameter_ids(model)) <= shared and own.isdisjoint(in_use):
+                models.remove(model)
+                self._set_aside |= own
+                held -= own
+        self._examined |= held
         taken = self._open_record().header.nodes if self.tracked else ()
         return discovery.name_models(models, taken)
+
+    def _optimizers_beside(self, in_use: set[int]) -> list[Member]:
+        """One from before the recording counts if the code names it and it is still unused."""
+        named = {id(value) for _, value in discovery.variables()}
+        return [
+            one
+            for one in self._roster.alive()
+            if one.is_ours
+            or not in_use.isdisjoint(one.held)
+            or (id(one.optimizer()) in named and one.is_unused)
+        ]
 
     def _track(self, found: dict[str, nn.Module]) -> list[Tracked]:
         if not found:
@@ -172,7 +181,7 @@ class Models:
             header.run.version = str(torch.__version__)
             header.run.device = "cpu" if first is None else str(first.tensor.device)
             if self._options.keep:
-                require_match(layouts[0], self._options.keep)
+                require_match(layouts[0].header, self._options.keep)
         new = [Tracked(layout, record, self._options, self._before_pass) for layout in layouts]
         self.tracked += new
         self.assign()

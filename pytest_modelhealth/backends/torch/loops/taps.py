@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import _pop_mode, _push_mode
 
-from pytest_modelhealth.backends.torch.probes.subject import CannotProbe
+from pytest_modelhealth.backends.probing import CannotProbe
 
 _probes = 0  # shared, so that one recording does not take another's probe for training
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from pytest_modelhealth.backends.probing import DOUBTFUL_SPREAD
 from pytest_modelhealth.backends.torch.layout import Weight
 from pytest_modelhealth.backends.torch.probes.calls import Frame
 from pytest_modelhealth.backends.torch.probes.predicting import Predictor
@@ -17,15 +18,8 @@ from pytest_modelhealth.backends.torch.probes.trace import Comparison, Event, an
 from pytest_modelhealth.backends.torch.probes.variants import main_input, per_sample, rolled
 from pytest_modelhealth.backends.torch.recorder import ModelCall
 from pytest_modelhealth.backends.torch.trees import tensors_in
-from pytest_modelhealth.dump.statistics import MAX, MIN, Rows
 
-LARGEST_DORMANT = 1e-3
-DOUBTFUL_SPREAD = 1e-3
 _SUMS = ("mean", "sum", "avg_pool")
-
-
-def is_dormant(row: Rows) -> bool:
-    return bool(row[MIN] == row[MAX] and abs(row[MAX]) <= LARGEST_DORMANT)
 
 
 def _switch_on(weights: list[Weight]) -> None:

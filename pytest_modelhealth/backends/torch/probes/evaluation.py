@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
+from pytest_modelhealth.backends.probing import ROUNDING, CannotProbe
 from pytest_modelhealth.backends.seeding import RandomState
 from pytest_modelhealth.backends.torch.layout import Weight
 from pytest_modelhealth.backends.torch.probes import leaks
 from pytest_modelhealth.backends.torch.probes.dormant import measure_collapse, seems_collapsed
 from pytest_modelhealth.backends.torch.probes.predicting import Predictor
 from pytest_modelhealth.backends.torch.probes.randomness import explain_draws, explain_state
-from pytest_modelhealth.backends.torch.probes.subject import CannotProbe, Promises, Subject
-from pytest_modelhealth.backends.torch.probes.trace import ROUNDING, relative_change
+from pytest_modelhealth.backends.torch.probes.subject import Promises, Subject
+from pytest_modelhealth.backends.torch.probes.trace import relative_change
 from pytest_modelhealth.backends.torch.probes.variants import fresh_sample
 from pytest_modelhealth.backends.torch.recorder import ModelCall
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from pytest_modelhealth.backends.probing import CannotProbe
 from pytest_modelhealth.backends.torch.probes.calls import Frame, Op
-from pytest_modelhealth.backends.torch.probes.subject import CannotProbe, Trial
+from pytest_modelhealth.backends.torch.probes.subject import Trial
 from pytest_modelhealth.backends.torch.probes.trace import Event, Trace
 from pytest_modelhealth.backends.torch.recorder import ModelCall
 from pytest_modelhealth.backends.torch.trees import tensors_in

@@ -9,19 +9,28 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_modelhealth.backends.probing import CannotProbe, is_dormant
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.layout import Weight
-from pytest_modelhealth.backends.torch.probes import dormant, evaluation, idle, leaks, symmetry
+from pytest_modelhealth.backends.torch.probes import (
+    dormant,
+    evaluation,
+    first_pass,
+    idle,
+    leaks,
+    symmetry,
+)
 from pytest_modelhealth.backends.torch.probes.calls import Stack
 from pytest_modelhealth.backends.torch.probes.origins import find_origin
-from pytest_modelhealth.backends.torch.probes.subject import CannotProbe, Promises, Replay, Subject
-from pytest_modelhealth.backends.torch.probes.variants import dense_inputs
-from pytest_modelhealth.backends.torch.probes.watcher import UNIT_KINDS, Watcher
+from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay, Subject
+from pytest_modelhealth.backends.torch.probes.watcher import Watcher
 from pytest_modelhealth.backends.torch.recorder import ModelCall, Recorder
 from pytest_modelhealth.dump.records import Chunk
 from pytest_modelhealth.dump.statistics import (
     ABS_SUM,
     COUNT,
+    MAX,
+    MIN,
     NAN,
     NEGINF,
     SQUARE_SUM,
@@ -31,8 +40,6 @@ from pytest_modelhealth.dump.statistics import (
 from pytest_modelhealth.errors import ModelHealthError
 
 MOST_CALLS = 4  # of a model whose parts are called one by one
-MOST_OPTIONS = 1024  # more is a vocabulary, not a set of experts
-DOUBTFUL_LOSS = 2.0  # times the loss of a model that knows nothing
 DOUBTFUL_AT_FRONT, DOUBTFUL_ANYWHERE = 1e-3, 1e-6  # a gradient's share of the largest
 
 
@@ -169,11 +176,12 @@ class Prober:
     def _after_first_step(self, rows: Rows, weights: list[Weight], replay: Replay) -> None:
         subject, watcher = self._subject, self._watcher
         for weight, row in zip(weights, rows[_ids(weights, "weight")], strict=True):
-            if weight.info.trainable and dormant.is_dormant(row):
+            if weight.info.trainable and is_dormant(row[MIN], row[MAX]):
                 self._dormant.append(weight)
         if watcher is not None:
             self._watcher = None
-            self._note_watched(watcher, replay)
+            first_pass.note_model(subject, watcher, self._calls())
+            first_pass.note_losses(subject, watcher, replay, self._before_update)
             absent = zip(weights, rows[_ids(weights, "grad"), COUNT], strict=True)
             if unreached := [w for w, count in absent if not count and w.info.trainable]:
                 self._idle = idle.read_first_pass(watcher, unreached)
@@ -181,37 +189,6 @@ class Prober:
             with subject.measuring("symmetric-init"), self._before_update():
                 self._copies = symmetry.find_copies(self._layout.trainable())
                 self._probe_symmetry()
-
-    def _note_watched(self, watcher: Watcher, replay: Replay) -> None:
-        subject = self._subject
-        with subject.measuring(*UNIT_KINDS):
-            for facts in watcher.units.results():
-                subject.note("units", **facts)
-        with subject.measuring("unregistered"):
-            if self._layout.is_sharded:
-                raise CannotProbe("a sharded model swaps its parameters as it runs")
-            for facts in watcher.strays.results():
-                subject.note("strays", **facts)
-        for (layer, options), picks in watcher.choices.items():
-            picked = torch.cat(picks).unique().tolist() if picks and options <= MOST_OPTIONS else []
-            subject.note("choices", layer=layer, options=options, picked=picked)
-        for call in self._calls()[:1]:
-            subject.note("batch", **_batch_facts(call, watcher, subject.promises.batch_dim))
-        losses = watcher.losses.results
-        if replay.is_exact and subject.wants("initial-loss") and any(map(_is_high, losses)):
-            with suppress(Exception):  # some models have no loss outside training
-                self._measure_without_dropout(losses, replay)
-        for facts in losses:
-            subject.note("losses", **facts)
-
-    def _measure_without_dropout(self, losses: list[dict[str, Any]], replay: Replay) -> None:
-        with self._before_update(), self._subject.trial("steady") as trial:
-            watcher = Watcher(self._subject, trial.stack, None)
-            with watcher.watching():
-                replay()
-        for first, calm in zip(losses, watcher.losses.results, strict=False):
-            if first["function"] == calm["function"] and "value" in first and "value" in calm:
-                first["value"] = min(first["value"], calm["value"])
 
     def _probe_gradients(self) -> None:
         subject, replay = self._subject, self._replay
@@ -252,22 +229,3 @@ class Prober:
 
 def _ids(owners: list[Any], role: str) -> list[int]:
     return [owner.tensor_ids.get((role, 0), -1) for owner in owners]
-
-
-def _is_high(loss: dict[str, Any]) -> bool:
-    chance = loss.get("chance", max(loss.get("target_square", 0.0), 1.0))
-    return bool(loss.get("value", 0.0) > DOUBTFUL_LOSS * chance)
-
-
-def _batch_facts(call: ModelCall, watcher: Watcher, axis: int | None) -> dict[str, Any]:
-    """What makes a batch too poor to judge by."""
-    tensors = [tensor for tensor in dense_inputs(call) if tensor.ndim > (axis or 0)]
-    if not tensors or not tensors[0].numel():
-        return {}
-    rows = tensors[0].movedim(axis or 0, 0)
-    return {
-        "samples": len(rows),
-        "samples_equal": len(rows) > 1 and bool((rows == rows[:1]).all()),
-        "constant": bool((rows == rows.flatten()[0]).all()),
-        "one_position": watcher.units.saw_one_position and rows.shape[1:2] == (1,),
-    }

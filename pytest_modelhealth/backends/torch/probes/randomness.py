@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from pytest_modelhealth.backends.probing import ROUNDING
 from pytest_modelhealth.backends.torch.probes.calls import Op
 from pytest_modelhealth.backends.torch.probes.predicting import Predictor
 from pytest_modelhealth.backends.torch.probes.trace import (
-    ROUNDING,
     Comparison,
     Event,
     Trace,

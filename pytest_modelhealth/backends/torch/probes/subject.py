@@ -12,13 +12,13 @@ import torch
 from torch import nn
 
 from pytest_modelhealth.backends.locations import starts_user_code
+from pytest_modelhealth.backends.probing import CannotProbe, ProbeLog
 from pytest_modelhealth.backends.seeding import RandomState, reseed
 from pytest_modelhealth.backends.torch.intercept import listening_alone
 from pytest_modelhealth.backends.torch.layout import Layout
 from pytest_modelhealth.backends.torch.probes.calls import Stack
 from pytest_modelhealth.backends.torch.recorder import ModelCall, copied
 from pytest_modelhealth.backends.torch.state import ModelState
-from pytest_modelhealth.errors import ModelHealthError
 
 starts_user_code(__file__)
 
@@ -50,48 +50,17 @@ class Replay:
         return self.loss()
 
 
-class CannotProbe(Exception):
-    """This model or batch does not allow the probe. The message says why."""
-
-
-class Subject:
+class Subject(ProbeLog):
     def __init__(
         self,
         layout: Layout,
         promises: Promises,
         autocast: Callable[[], AbstractContextManager[Any]],
     ) -> None:
+        super().__init__(layout.header)
         self.layout = layout
-        self.header = layout.header
         self.promises = promises
         self.autocast = autocast
-        self.seed = self.header.run.seed or 0
-
-    def wants(self, *kinds: str) -> bool:
-        checks = self.header.run.checks
-        return checks is None or any(kind in checks for kind in kinds)
-
-    def note(self, probe: str, **facts: Any) -> None:
-        self.header.probes.setdefault(probe, []).append(facts)
-        self.header.revision += 1
-
-    def skip(self, reason: str, *kinds: str) -> None:
-        for kind in kinds:
-            self.header.skipped.setdefault(kind, reason)
-        self.header.revision += 1
-
-    @contextmanager
-    def measuring(self, *kinds: str) -> Iterator[None]:
-        """A probe that fails never fails the run: its kinds are skipped, with the reason."""
-        try:
-            yield
-        except ModelHealthError:
-            raise
-        except CannotProbe as reason:
-            self.skip(str(reason), *kinds)
-        except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            self.skip(f"its probe raised {type(error).__name__}: {first_line:.160}", *kinds)
 
     @contextmanager
     def trial(self, mode: Mode) -> Iterator[Trial]:

@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
+from pytest_modelhealth.backends.probing import ROUNDING
 from pytest_modelhealth.backends.torch.probes.calls import Op, Stack, TensorMap, seeing_calls
 from pytest_modelhealth.backends.torch.probes.flow import LEAVE_TORCH
 
 # How much a tensor changed where it should not have. None: that part of it cannot be told.
 Change = Callable[[torch.Tensor, torch.Tensor], float | None]
-ROUNDING = 2e-5
 
 
 @dataclass(eq=False)

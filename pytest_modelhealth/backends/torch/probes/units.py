@@ -10,23 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from pytest_modelhealth.backends.probing import FLAT_BEYOND, OFF_BELOW, ONE_HOT
 from pytest_modelhealth.backends.torch.probes.calls import Op, Stack
 from pytest_modelhealth.backends.torch.probes.flow import Flow
 from pytest_modelhealth.backends.torch.trees import tensors_in
 
-# Below this input, the function and its slope are zero or nearly so.
-_OFF_BELOW = {
-    "relu": 0.0,
-    "hardswish": -3.0,
-    "gelu": -3.0,
-    "silu": -7.0,
-    "mish": -7.0,
-}
-# Beyond this input, the function is within 0.5% of its range from a limit.
-_FLAT_BEYOND = {"tanh": 2.65, "sigmoid": 5.3, "hardsigmoid": 3.0}
 _CONVOLUTIONS = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
 _RECURRENT = [name + cell for name in ("lstm", "gru", "rnn_tanh") for cell in ("", "_cell")]
-ONE_HOT = 0.99
 MASKED_BELOW = -1e3
 MOST_ROWS = 1024
 
@@ -49,8 +39,8 @@ class Units:
 
     def handlers(self) -> dict[str, Callable[[Op], None]]:
         return {
-            **dict.fromkeys(_OFF_BELOW, self._rectifier),
-            **dict.fromkeys(_FLAT_BEYOND, self._bounded),
+            **dict.fromkeys(OFF_BELOW, self._rectifier),
+            **dict.fromkeys(FLAT_BEYOND, self._bounded),
             **dict.fromkeys([*_CONVOLUTIONS, "linear"], self._note_layout),
             **dict.fromkeys(_RECURRENT, self._recurrent),
             **dict.fromkeys(["clamp", "clamp_min", "hardtanh", "relu6"], self._clamp),
@@ -88,7 +78,7 @@ class Units:
         axis = 1 if tensor.ndim == self._channels_first else tensor.ndim - 1
         site = self._site(op, "dead", tensor, tensor.shape[axis])
         peaks = tensor.detach().amax([other for other in range(tensor.ndim) if other != axis])
-        if floor := _OFF_BELOW.get(op.name):
+        if floor := OFF_BELOW.get(op.name):
             peaks = peaks - floor
         site.peaks = peaks if site.peaks is None else torch.maximum(site.peaks, peaks)
         site.count += tensor.numel() // tensor.shape[axis]
@@ -110,7 +100,7 @@ class Units:
 
     def _bounded(self, op: Op) -> None:
         if (tensor := self._learned_input(op)) is not None:
-            self._count_flat(op, tensor, tensor.detach(), _FLAT_BEYOND[op.name])
+            self._count_flat(op, tensor, tensor.detach(), FLAT_BEYOND[op.name])
 
     def _count_flat(self, op: Op, tensor: torch.Tensor, values: torch.Tensor, limit: float) -> None:
         site, values = self._site(op, "saturated", tensor), _some_rows(values)
@@ -136,7 +126,7 @@ class Units:
         for name in ("bias_ih", "bias_hh"):
             if (bias := getattr(module, name + suffix, None)) is not None:
                 gates = gates + bias.detach()
-        limit = _FLAT_BEYOND["tanh" if op.name.startswith("rnn") else "sigmoid"]
+        limit = FLAT_BEYOND["tanh" if op.name.startswith("rnn") else "sigmoid"]
         self._count_flat(op, tensor, gates, limit)
 
     def _softmax(self, op: Op) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from pytest_modelhealth.backends.torch.probes.subject import CannotProbe
+from pytest_modelhealth.backends.probing import CannotProbe
 from pytest_modelhealth.backends.torch.probes.trace import Change, relative_change
 from pytest_modelhealth.backends.torch.recorder import ModelCall
 from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
