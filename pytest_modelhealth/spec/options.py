@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from pytest_modelhealth.dump.finding import CHECK_KINDS, Allow, check_kind
@@ -106,11 +106,10 @@ def _number(expected: str, accept: Callable[[float], bool], *, whole: bool = Fal
                 value = int(given) if given.strip().isdigit() else float(given)
             except ValueError:
                 raise _refuse(name, given, expected) from None
-        if isinstance(value, bool) or not isinstance(value, Real) or not accept(value):  # type: ignore[arg-type]
+        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else None
+        if number is None or not accept(number) or (whole and not number.is_integer()):
             raise _refuse(name, given, expected)
-        if whole and not (isinstance(value, Integral) or float(value).is_integer()):
-            raise _refuse(name, given, expected)
-        return int(value) if whole else float(value)
+        return int(number) if whole else number
 
     return parse
 
