@@ -19,5 +19,6 @@ install -e .
 if [ "$level" = dev ]; then
     install -r requirements-dev.txt
     install --no-deps -r requirements-dev-nodeps.txt
+    install --no-deps --upgrade --target "$venv/neighbours" -r requirements-dev-neighbours.txt
 fi
 echo "$wanted" >"$stamp"

@@ -1,0 +1,85 @@
+"""What the plugin adds to a pytest run that uses no model, in CPU time of the whole process.
+
+    python benchmarks/startup.py [--rounds 100]
+
+Each side has a venv of its own. `-p no:` would hide part of the cost, since pytest lists the files
+of every installed plugin, blocked or not. Hypothesis, a dependency, is a plugin too.
+"""
+
+import argparse
+import os
+import platform
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import venv
+from importlib.metadata import version
+from pathlib import Path
+
+LIMIT_MS = 15
+PYTEST, HYPOTHESIS = (f"{name}=={version(name)}" for name in ("pytest", "hypothesis"))
+# The arguments of each `pip install`. A run with no model never imports the other dependencies.
+SIDES = {
+    "pytest": [[PYTEST]],
+    "+ hypothesis": [[PYTEST, HYPOTHESIS]],
+    "+ modelhealth": [[PYTEST, HYPOTHESIS], ["--no-deps", Path(__file__).resolve().parents[1]]],
+}
+
+
+def make_python(folder, installs):
+    venv.create(folder, symlinks=True)
+    python = folder / "bin/python"
+    for arguments in installs:
+        pip = [sys.executable, "-m", "pip", "--python", python]
+        subprocess.run([*pip, "install", "-qq", *arguments], check=True)
+    return python
+
+
+def children_ms():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return (usage.ru_utime + usage.ru_stime) * 1000
+
+
+def time_pytest(python, project):
+    # No PYTHON* or PYTEST* setting may switch off cached bytecode or plugins.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PY")}
+    start = children_ms()
+    subprocess.run(
+        [python, "-m", "pytest"], cwd=project, env=environment, capture_output=True, check=True
+    )
+    return children_ms() - start
+
+
+def interleave(folder, rounds):
+    """The times of each side, after a warm-up. The order flips with each round."""
+    pythons = {side: make_python(folder / str(i), SIDES[side]) for i, side in enumerate(SIDES)}
+    (project := folder / "project").mkdir()
+    (project / "test_plain.py").write_text("def test_plain():\n    assert 1 + 1 == 2\n")
+    times = {side: [] for side in SIDES}
+    for turn in range(rounds + 1):
+        for side in sorted(SIDES, reverse=bool(turn % 2)):
+            times[side].append(time_pytest(pythons[side], project))
+    return {side: values[1:] for side, values in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=100, help="runs of each side, at least 2")
+    rounds = parser.parse_args().rounds
+    if rounds < 2:
+        parser.error("--rounds must be at least 2")
+    with tempfile.TemporaryDirectory() as folder:
+        times = interleave(Path(folder), rounds)
+    print(f"Python {platform.python_version()}, {PYTEST}, {HYPOTHESIS}, {rounds} rounds")
+    for side, values in times.items():
+        print(f"{side:14} median {statistics.median(values):.1f} ms, least {min(values):.1f} ms")
+    pairs = zip(times["+ modelhealth"], times["+ hypothesis"], strict=True)
+    low, median, high = statistics.quantiles(ours - without for ours, without in pairs)
+    print(f"The plugin adds {median:.1f} ms (quartiles {low:.1f} to {high:.1f}; limit {LIMIT_MS}).")
+    return median > LIMIT_MS
+
+
+if __name__ == "__main__":
+    sys.exit(main())
