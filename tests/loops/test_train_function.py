@@ -125,6 +125,26 @@ def test_an_optimizer_built_before_the_model_was_replaced_is_named():
     assert "no optimizer holds it" in finding.message
 
 
+@pytest.mark.parametrize("lives_on", [False, True])
+def test_a_head_replaced_after_the_optimizer_was_built_is_named(lives_on):
+    def main():
+        optimizer = Adam((model := mlp()).parameters())
+        optimizer.old_head = model[2] if lives_on else None
+        model[2] = nn.Linear(32, 4)
+        train(model, FOR_EVER, optimizer)
+
+    assert named(examine(train=main)) == [("not-updated", "2")]
+
+
+def test_models_in_a_dict_go_by_their_keys():
+    def main():
+        nets = {"encoder": mlp(outputs=8), "decoder": mlp()}
+        optimizer = Adam([tensor for net in nets.values() for tensor in net.parameters()])
+        train(lambda x: nets["decoder"](nets["encoder"](x)), FOR_EVER, optimizer)
+
+    assert layers(examine(train=main)) == (["encoder", "decoder"], (4, 3))
+
+
 def test_an_optimizer_that_is_built_anew_goes_on_counting():
     def main():
         model = mlp()

@@ -16,6 +16,7 @@ from pytest_modelhealth.backends.torch.layout import unwrapped
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
 _NOT_THE_PROGRAM = ("torch", "pytest_modelhealth", "_pytest", "pluggy")
+_MOST_ITEMS = 32
 
 
 def parameter_ids(module: nn.Module) -> set[int]:
@@ -111,6 +112,11 @@ def name_models(models: Iterable[nn.Module], taken: Iterable[str] = ()) -> dict[
     return result
 
 
+def unnamed(models: list[nn.Module]) -> list[nn.Module]:
+    names = _variable_names()
+    return [model for model in models if id(model) not in names]
+
+
 def pick(models: dict[str, nn.Module], component: str) -> dict[str, nn.Module]:
     """The model with this variable, class or path. Empty if there is none."""
     names = {id(value) for name, value in _named_modules() if name == component}
@@ -146,8 +152,14 @@ def no_such_component(component: str, offered: dict[str, str]) -> ModelHealthErr
 
 
 def _named_modules() -> Iterator[tuple[str, nn.Module]]:
-    for name, value in variables():
-        if _is_module(value) and name.isidentifier():
+    """Variables first, then the items of small lists and dicts: `nets_0`, or the key."""
+    found = list(variables())
+    for name, value in found.copy():
+        if type(value) in (list, tuple, dict) and len(value) <= _MOST_ITEMS:
+            numbered = ((f"{name}_{index}", item) for index, item in enumerate(value))
+            found += value.items() if isinstance(value, dict) else numbered
+    for name, value in found:
+        if _is_module(value) and isinstance(name, str) and name.isidentifier():
             yield name, unwrapped(value)
 
 
