@@ -115,6 +115,7 @@ print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ulimit -v is enforced on Linux only")
 def test_a_70b_config_is_refused_under_ulimit_with_nothing_filled(monkeypatch):
+    pytest.importorskip("transformers")
     monkeypatch.delenv(VARIABLE)
     command = [sys.executable, "-c", SEVENTY_BILLION]
     result = subprocess.run(command, capture_output=True, text=True, check=True)

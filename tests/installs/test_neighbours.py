@@ -30,7 +30,11 @@ def test_marked(health):
         examine(dropping, inputs=synthetic.normal(16, 8)).loss.to_numpy().flat
     )
 
-@model_health(train=lambda: train(mlp()))
+def script():
+    torch.manual_seed(0)
+    train(mlp())
+
+@model_health(train=script)
 def test_own_loop(): ...
 
 def test_recorded(tmp_path):
