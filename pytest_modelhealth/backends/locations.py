@@ -41,16 +41,26 @@ class Locator:
         self._known: dict[tuple[str, int], str] = {}
 
     def here(self, outside: object = None) -> str | None:
-        """The innermost line of the user's, passing over methods of the object `outside`."""
+        """The innermost line of the user's, passing over methods of the object `outside`.
+
+        An installed library's line serves only where no layer of the user's calls that library.
+        """
         frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            filename = frame.f_code.co_filename
-            if filename in _boundaries:
-                return None
-            if _is_users(filename) and not _is_call_wrapper(frame, outside):
-                return self._describe(filename, frame.f_lineno)
+        found = own = None
+        while frame is not None and (filename := frame.f_code.co_filename) not in _boundaries:
+            if own and frame.f_code.co_name == "_call_impl":  # so that line is in a layer
+                found = own
+                break
+            if not own and _is_users(filename) and not _is_call_wrapper(frame, outside):
+                if "-packages" in filename:
+                    found = found or frame
+                elif found:
+                    own = frame
+                else:
+                    found = frame
+                    break
             frame = frame.f_back
-        return None
+        return self._describe(found.f_code.co_filename, found.f_lineno) if found else None
 
     def of_function(self, function: object) -> str | None:
         code = getattr(function, "__code__", None)

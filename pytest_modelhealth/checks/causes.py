@@ -139,6 +139,8 @@ class Causes:
             case "saturated-units":
                 fades = kind == "vanishing-gradient" and is_near and not facts.get("signal_fades")
                 return fades or kind == "collapsed-output" or (is_zero and is_near)
+            case "no-gradient":
+                return bool(facts.get("ignores_input")) and not cause.evidence.get("zero")
             case "initial-loss":
                 return kind == "unstable-step" or (kind == "saturated-units" and is_after)
             case "unstable-step":

@@ -103,18 +103,13 @@ class Evidence:
     def location_of(self, path: str) -> str | None:
         """Where a layer is called. Failing that, the nearest of the user's code around it."""
         if path in ("loss", "optimizer") and path not in self.nodes:
-            return None
-        nodes = (self.nodes[one] for one in lineage(path) if one in self.nodes)
-        own = self.nodes.get(path)
-        places = (
-            (node.location or node.definition)
-            if node is own
-            else (node.definition or node.location)
-            for node in nodes
-        )
-        owner = self.module_of(path)
-        called = owner.location if owner and path in self.header.parameters else None
-        return called or next(filter(None, places), None)
+            return next((one[path] for one in self.probes("definitions") if path in one), None)
+        nodes = [self.nodes[one] for one in lineage(path) if one in self.nodes]
+        if nodes and nodes[0].left is not None and (nodes[0].is_leaf or nodes[0].name == path):
+            places = [node.location for node in nodes] + [node.definition for node in nodes]
+        else:  # it is never called, so the forward that leaves it out is at fault
+            places = [node.definition or node.location for node in nodes if node.left is not None]
+        return next(filter(None, places), None)
 
     @cached_property
     def poor_batch(self) -> str | None:

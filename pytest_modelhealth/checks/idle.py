@@ -41,7 +41,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 one.name
             ]
         else:
-            site = _site(known, is_zero)
+            site = _site(evidence, known, is_zero)
             if (
                 site[0] == "blocked"
             ):  # zeros spread within a layer, so its first blocker stands for all
@@ -118,14 +118,27 @@ def _routed_layers(
     return routed
 
 
-def _site(known: dict[str, Any], is_zero: bool) -> Site:
+def _site(evidence: Evidence, known: dict[str, Any], is_zero: bool) -> Site:
     if cut := known.get("cut"):
         # The root's code is everywhere, so there the layer whose output is cut says more.
         layer = cut["layer"] if cut["layer"] != "" or not cut["producer"] else cut["producer"]
         return "cut", layer, cut["location"], cut["operation"]
     if blocker := known.get("blocker"):
+        if (source := _source_of_zeros(evidence, blocker["layer"])) != blocker["layer"]:
+            return "blocked", source, None, ""
         return "blocked", blocker["layer"], blocker["location"], blocker["operation"]
     return "zero" if is_zero else "unused", "", None, ""
+
+
+def _source_of_zeros(evidence: Evidence, layer: str) -> str:
+    """A layer that is fed only zeros is not to blame. The first one that gives them is."""
+    seen = {layer}
+    while layer in evidence.nodes and evidence.first("abs_max", layer, "input") == 0:
+        feeders = [name for name in evidence.nodes[layer].inputs if name not in seen]
+        if len(feeders) != 1 or evidence.first("abs_max", feeders[0], "output") != 0:
+            break
+        seen.add(layer := feeders[0])
+    return layer
 
 
 def _findings(evidence: Evidence, site: Site, paths: list[str], count: int) -> Iterator[Finding]:
@@ -143,7 +156,8 @@ def _findings(evidence: Evidence, site: Site, paths: list[str], count: int) -> I
         )
         return
     zero_input = evidence.first("abs_max", layer, "input") == 0
-    why = "its input is all zeros" if zero_input else f"`{operation}` passes back only zeros"
+    why = f"`{operation}` passes back only zeros" if operation else "its output is all zeros"
+    why = "its input is all zeros" if zero_input else why
     yield evidence.finding(
         KIND,
         layer or paths[-1],

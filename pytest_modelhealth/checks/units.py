@@ -144,10 +144,14 @@ def _learn_alike(evidence: Evidence, first: str, second: str) -> bool:
     )
 
 
+def _is_collapsed(probe: dict[str, Any]) -> bool:
+    """A start that training has left behind counts only if the samples cancelled exactly."""
+    return bool(probe["spread"] < COLLAPSED and (not probe.get("at_start") or probe["cancels"]))
+
+
 def collapsed(evidence: Evidence) -> Iterator[Finding]:
-    for probe in evidence.probes("collapse"):
-        if probe["spread"] >= COLLAPSED:
-            continue
+    probes = [probe for probe in evidence.probes("collapse") if _is_collapsed(probe)]
+    for probe in [one for one in probes if not one.get("at_start")] or probes:
         operation = probe["operation"]
         yield evidence.finding(
             "collapsed-output",
@@ -157,9 +161,10 @@ def collapsed(evidence: Evidence) -> Iterator[Finding]:
             "a norm or softmax over an axis of size 1, a factor of zero, or a faded signal."
             if operation
             else "the output does not depend on the input at all.",
-            step=evidence.indices[-1],
+            step=evidence.indices[0 if probe.get("at_start") else -1],
             location=probe["location"],
             spread=probe["spread"],
             limit=COLLAPSED,
             sudden=probe["spread_before"] > SUDDEN_COLLAPSE,
+            ignores_input=not operation,
         )

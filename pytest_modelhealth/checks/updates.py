@@ -88,7 +88,7 @@ def not_updated(evidence: Evidence) -> Iterator[Finding]:
             layer,
             message,
             hint,
-            location=each[0].location,
+            location=evidence.location_of(layer) or each[0].location,
             symptoms=each if len(paths) > 1 else (),
             parameters=len(names),
             rounded=cause == "rounded",

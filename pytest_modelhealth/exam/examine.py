@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from inspect import signature
 from typing import Any
 
 from pytest_modelhealth.backends.devices import current_device, is_available
@@ -11,7 +13,7 @@ from pytest_modelhealth.backends.job import Job
 from pytest_modelhealth.backends.seeding import seeded
 from pytest_modelhealth.backends.torch.memory import check_fits, memory_guard
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
-from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
+from pytest_modelhealth.errors import ArgumentError, MissingDeviceError, ModelHealthError
 from pytest_modelhealth.exam.hooks import standalone_hook
 from pytest_modelhealth.exam.judging import close_record, conclude, open_record
 from pytest_modelhealth.exam.setting import Setting
@@ -19,6 +21,14 @@ from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.spec.config.load import is_config, load_options
 from pytest_modelhealth.spec.config.user_code import importable
 from pytest_modelhealth.spec.options import Options, merged
+
+_PROMISES = {"causal": "causal-leak", "padding_mask": "padding-leak"}
+_CALLED_WITH = {
+    "loss": ("output", "targets"),
+    "compute_loss": ("model", "inputs", "targets"),
+    "optimizer": ("model",),
+    "scheduler": ("optimizer",),
+}
 
 
 def examine(model: Any = None, **options: Any) -> Health:
@@ -56,6 +66,7 @@ def resolve(given: Mapping[str, Any], setting: Setting) -> Options:
             "overrides change the keys of a config, and this model is not given as one. "
             "Pass a config path or mapping as model=, or drop overrides."
         )
+    _check_functions(options)
     if setting.missing_device != "cpu" and not is_available(options.device):
         raise MissingDeviceError(f"The device {options.device!r} is not available on this machine.")
     return options
@@ -63,10 +74,26 @@ def resolve(given: Mapping[str, Any], setting: Setting) -> Options:
 
 def run(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
-    if options.train is not None:
+    if options.train is None:
+        health = _run_steps(options, setting)
+    else:
         from pytest_modelhealth.exam.training import run_training
 
-        return run_training(options, setting)
+        health = run_training(options, setting)
+    _warn_of_untested_promises(options, health)
+    return health
+
+
+def _warn_of_untested_promises(options: Options, health: Health) -> None:
+    """A passing test prints nothing, and would seem to have kept them."""
+    for name, kind in _PROMISES.items():
+        if getattr(options, name) and kind in health.skipped and not health.findings:
+            promise = f"{name}={getattr(options, name)!r}"
+            warnings.warn(f"{promise} was not tested: {health.skipped[kind]}.", stacklevel=1)
+
+
+def _run_steps(options: Options, setting: Setting) -> Health:
+    __tracebackhide__ = True
     hook = setting.hook
     device = options.device if is_available(options.device) else "cpu"
     with importable(options.user_dir, setting.root), current_device(device), seeded(options.seed):
@@ -102,20 +129,35 @@ def _build(factory: Any) -> Any:
 
 
 def _require_no_arguments(factory: Any) -> None:
-    from inspect import signature
-
-    try:
-        parameters = signature(factory)
-    except (TypeError, ValueError):
-        return
-    try:
-        parameters.bind()
-    except TypeError as error:
+    if problem := _misfit(factory, ()):
         name = getattr(factory, "__name__", "factory")
         raise ModelHealthError(
-            f"The model's factory is called with no arguments, and {name} is {error}. "
+            f"The model's factory is called with no arguments, and {name} is {problem}. "
             f"Pass model=lambda: {name if name.isidentifier() else 'Model'}(...)."
-        ) from None
+        )
+
+
+def _check_functions(options: Options) -> None:
+    for name, arguments in _CALLED_WITH.items():
+        if problem := _misfit(getattr(options, name), arguments):
+            listed = ", ".join(arguments)
+            raise ArgumentError(
+                f"{name} is called as {name}({listed}), which this one does not accept: {problem}. "
+                f"Pass {name}=lambda {listed}: ..."
+            )
+
+
+def _misfit(function: Any, arguments: tuple[str, ...]) -> str | None:
+    """Why the signature refuses these arguments. A decorator may supply some, so its own counts."""
+    try:
+        parameters = signature(function, follow_wrapped=False)
+    except (TypeError, ValueError):
+        return None
+    try:
+        parameters.bind(*arguments)
+    except TypeError as error:
+        return str(error)
+    return None
 
 
 def _with_own_options(model: Any, options: Options, hook: Any) -> Options:

@@ -153,7 +153,7 @@ def loss_on_the_argmax(bug):
     return classifier() | {"loss": loss}
 
 
-@fault("no-gradient", "head")
+@fault("no-gradient", "a")
 def all_zeros(bug):
     zero = {"weight": 0, "bias": 0}
     return classifier(
@@ -590,6 +590,36 @@ def signs_as_binary_targets(bug):
 def broadcast_in_the_models_own_loss(bug):
     model = Apply(lambda x, y, m: (m.net(x).squeeze(1 - bug) - y).square().mean(), net=dense(12, 1))
     return {"model": model, "inputs": (torch.randn(BATCH, 12), torch.randn(BATCH))}
+
+
+@fault("no-gradient", "odd", ".sample()")
+def sample_in_place_of_rsample(bug):
+    def forward(x):
+        latent = torch.distributions.Normal(x, 0.1)
+        return latent.sample() if bug else latent.rsample()
+
+    return classifier(odd=Apply(forward))
+
+
+@fault("no-gradient", "a")
+def zeros_before_a_relu(bug):
+    first = dense(weight=0, bias=0) if bug else dense()
+    return classifier(a=first, b=nn.ReLU(), c=dense())
+
+
+@fault("no-gradient", "odd.inner")
+def result_dropped_for_a_constant(bug):
+    options = classifier(
+        odd=Apply(lambda x, m: [m.inner(x), torch.ones_like(x)][bug], inner=dense())
+    )
+    options["model"].stem.requires_grad_(False)
+    return options
+
+
+@fault("collapsed-output", "odd", "x.mean")
+def mean_of_a_norm_with_gains(bug):
+    mean = Apply(lambda x: x.mean(-1, keepdim=True) if bug else x[:, :1])
+    return classifier(norm=nn.LayerNorm(WIDTH), odd=mean, head=dense(1, CLASSES))
 
 
 def run(build, bug):

@@ -175,3 +175,23 @@ def test_probes_do_not_change_what_is_recorded():
     assert probed.loss.to_numpy().tolist() == bare.loss.to_numpy().tolist()
     assert probed.grad_norm().to_numpy().tolist() == bare.grad_norm().to_numpy().tolist()
     assert torch.equal(probed.prediction, bare.prediction)
+
+
+def test_a_fault_inside_a_library_is_located_at_the_users_call_of_it():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32}
+    bert = transformers.BertModel(
+        transformers.BertConfig(**sizes, vocab_size=40, num_hidden_layers=1)
+    )
+    options = padded(lambda x, mask, m: m.bert(inputs_embeds=x).pooler_output, bert=bert)
+    (finding,) = examine(**options, checks=["padding-leak"]).findings
+    assert finding.layer.startswith("encoder.bert.encoder.layer.0.attention")
+    assert "m.bert(inputs_embeds=x)" in finding.source
+
+
+def test_an_optimizers_fault_is_located_at_its_factory():
+    def far_too_fast(model):
+        return torch.optim.Adam(model.parameters(), lr=10)
+
+    (finding,) = examine(**classifier(), optimizer=far_too_fast).findings
+    assert (finding.layer, finding.source) == ("optimizer", "def far_too_fast(model):")

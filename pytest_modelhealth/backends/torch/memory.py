@@ -192,7 +192,7 @@ def _bytes_asked(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> i
     name = getattr(func, "__name__", "")
     if name not in _SIZED and name not in _LIKE:
         return 0
-    with suppress(TypeError, AttributeError, LookupError):  # a bad call is for torch to report
+    with suppress(TypeError, ValueError, AttributeError, LookupError):  # torch reports a bad call
         if name in _LIKE:
             shape, dtype, device = args[0].shape, args[0].dtype, args[0].device
         else:

@@ -82,6 +82,11 @@ class Runner:
         promises = Promises(
             self._options.causal, feed.padding_mask, feed.batch_dim, self._options.output
         )
+        own = {
+            "optimizer": self._options.optimizer,
+            "loss": self._options.compute_loss or self._options.loss,
+        }
+        header.probes["definitions"] = [{k: layout.locator.of_function(f) for k, f in own.items()}]
         if any("large" in recipe.edges for recipe in recipes_in(self._options.inputs)):
             header.probes["magnified"] = [{}]
         self.prober = Prober(self.recorder, promises, objective.autocast)

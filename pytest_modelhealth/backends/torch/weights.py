@@ -64,8 +64,8 @@ class Weights:
 
     def before_update(self, weights: Iterable[Weight]) -> None:
         """Measure and copy those not yet taken in this step."""
-        meter, lazy = self._ledger.meter, nn.parameter.UninitializedTensorMixin
-        new = [w for w in weights if w not in self._before and not isinstance(w.tensor, lazy)]
+        meter, lazy = self._ledger.meter, nn.parameter.UninitializedParameter
+        new = [w for w in weights if w not in self._before and not issubclass(type(w.tensor), lazy)]
         trainable = [weight for weight in new if weight.tensor.requires_grad]
         if trainable:
             self._taken.append(self._snapshot_of(trainable))

@@ -19,7 +19,8 @@ from pytest_modelhealth.backends.torch.probes.variants import main_input, per_sa
 from pytest_modelhealth.backends.torch.recorder import ModelCall
 from pytest_modelhealth.backends.torch.trees import tensors_in
 
-_SUMS = ("mean", "sum", "avg_pool")
+SUMS = {"mean", "sum", *(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3))}
+CANCELLED = 1e-5  # of the size of what was summed
 
 
 def _switch_on(weights: list[Weight]) -> None:
@@ -67,7 +68,9 @@ def seems_collapsed(call: ModelCall, prediction: torch.Tensor, axis: int) -> boo
     return any(len(v) > 1 and _spread(v, v.roll(1, 0)) < DOUBTFUL_SPREAD for v in views)
 
 
-def measure_collapse(subject: Subject, call: ModelCall, dormant: list[Weight], axis: int) -> None:
+def measure_collapse(
+    subject: Subject, call: ModelCall, dormant: list[Weight], axis: int, *, at_start: bool = False
+) -> None:
     """How much the prediction moves when each sample takes another's place, and where that ends."""
     with subject.trial("steady") as trial:
         _switch_on(dormant)
@@ -81,21 +84,22 @@ def measure_collapse(subject: Subject, call: ModelCall, dormant: list[Weight], a
 
     # The last call that still saw the samples differ, and did not pass it on.
     site, before = {"layer": call.layer.node.name, "location": None, "operation": None}, 1.0
-    upstream = ancestry(result)
+    upstream, cancels = ancestry(result), False
     for event in reversed([e for e in first.events if e in upstream and e.reads_input]):
         parents = [spread(parent) for parent in event.parents if parent.reads_input]
         is_last = spread(event) < DOUBTFUL_SPREAD <= max(parents, default=1.0)
         if (is_last and not site["operation"]) or _cancels(event):
-            site, before = event.site(), max(parents, default=1.0)
-    subject.note("collapse", spread=spread(result), spread_before=before, **site)
+            site, before, cancels = event.site(), max(parents, default=1.0), _cancels(event)
+    facts = {"spread": spread(result), "spread_before": before, "cancels": cancels}
+    subject.note("collapse", **facts, **site, at_start=at_start)
 
 
 def _cancels(event: Event) -> bool:
     """Whether a sum leaves only rounding noise, which differs by sample but carries nothing."""
     given = event.parents[0].value if event.parents else None
-    if event.value is None or given is None or not any(name in event.name for name in _SUMS):
+    if event.value is None or given is None or event.name not in SUMS:
         return False
-    return bool(as_real(event.value).abs().mean() < 1e-5 * as_real(given).abs().mean())
+    return bool(as_real(event.value).abs().mean() < CANCELLED * as_real(given).abs().mean())
 
 
 def _spread(first: torch.Tensor, second: torch.Tensor) -> float:

@@ -117,14 +117,16 @@ class Flow:
             link(node.inputs, tag.sources)
             calls |= {node.name}
         cut = None
-        if roots and not all(output.requires_grad for output in outputs or [torch.empty(0)]):
+        # Under no_grad a view still claims to require a gradient, but passes none back.
+        attached = [output.requires_grad and torch.is_grad_enabled() for output in outputs]
+        if roots and not (attached and all(attached)):
             cut = self._cut(op, inputs, roots)
-        if not outputs:
+        if not outputs and op.name != "bool":  # a yes or no, as for validation, carries no values
             for escaped in (*cuts, *filter(None, [cut])):
                 escaped.left_torch = True
         squash = self._squash(op, inputs)
-        for output in outputs:
-            severed = cuts | {cut} if cut and not output.requires_grad else cuts
+        for output, is_attached in zip(outputs, attached, strict=True):
+            severed = cuts | {cut} if cut and not is_attached else cuts
             self.tags.set(output, Tag(tag.sources, calls, severed, None, squash))
             if address := _address(output):
                 # A view's memory may be an older tensor's, such as an unregistered weight's.

@@ -182,6 +182,7 @@ class Prober:
             self._watcher = None
             first_pass.note_model(subject, watcher, self._calls())
             first_pass.note_losses(subject, watcher, replay, self._before_update)
+            self._probe_cancelling(watcher)
             absent = zip(weights, rows[_ids(weights, "grad"), COUNT], strict=True)
             if unreached := [w for w, count in absent if not count and w.info.trainable]:
                 self._idle = idle.read_first_pass(watcher, unreached)
@@ -189,6 +190,16 @@ class Prober:
             with subject.measuring("symmetric-init"), self._before_update():
                 self._copies = symmetry.find_copies(self._layout.trainable())
                 self._probe_symmetry()
+
+    def _probe_cancelling(self, watcher: Watcher) -> None:
+        """Training soon bends a norm's gains, which hides that its mean carried nothing."""
+        subject = self._subject
+        for call in self._calls()[:1] if subject.wants("collapsed-output") else ():
+            with suppress(Exception):  # the probe after the last step reports its own failures
+                if watcher.cancels_somewhere():
+                    with self._before_update():
+                        axis = subject.promises.batch_dim or 0
+                        dormant.measure_collapse(subject, call, self._dormant, axis, at_start=True)
 
     def _probe_gradients(self) -> None:
         subject, replay = self._subject, self._replay

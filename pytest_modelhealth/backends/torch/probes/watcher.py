@@ -12,6 +12,7 @@ from torch._C import DisableTorchFunction
 from pytest_modelhealth.backends.torch.activations import Activations
 from pytest_modelhealth.backends.torch.layout import Layer
 from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, seeing_calls
+from pytest_modelhealth.backends.torch.probes.dormant import CANCELLED, SUMS
 from pytest_modelhealth.backends.torch.probes.flow import Cut, Flow, graph_root
 from pytest_modelhealth.backends.torch.probes.losses import Losses
 from pytest_modelhealth.backends.torch.probes.strays import Strays
@@ -78,6 +79,7 @@ class Watcher:
         # By layer and number of options: the indices that each choice picked, where it tells.
         self.choices: dict[tuple[str, int], list[torch.Tensor]] = {}
         self.outputs: list[list[Any]] = []  # the graph roots of each outermost call's outputs
+        self._remainders: list[torch.Tensor] = []
         self.loss_roots: list[Any] = []
         self.cuts_in_loss: set[Cut] = set()
         self._handlers = {
@@ -112,7 +114,9 @@ class Watcher:
         result = func(*op.args, **op.kwargs)
         with DisableTorchFunction():
             self.flow.after(op, inputs, roots, result, call.node if call else None)
-            if op.name in _CHOICES and self._stack.frames and inputs:
+            if op.name in SUMS and self._stack.frames and learned:
+                self._note_sum(inputs[0], result)
+            elif op.name in _CHOICES and self._stack.frames and inputs:
                 self._note_choice(op, inputs[0], result)
             elif op.name in ("view", "reshape") and learned:
                 self.losses.note_reshape(inputs[0], result)
@@ -142,6 +146,20 @@ class Watcher:
         call.node.calls += 1
         self._activations.measure(call, "input", tuple(inputs))
         return call
+
+    def cancels_somewhere(self) -> bool:
+        """Whether some sum in the model left only rounding noise."""
+        return bool(self._remainders) and bool(torch.stack(self._remainders).min() < CANCELLED)
+
+    def _note_sum(self, given: torch.Tensor, result: torch.Tensor) -> None:
+        if (
+            not given.is_nested
+            and given.layout == torch.strided
+            and result.numel() > 1
+            and given.numel()
+        ):
+            size = given.detach()[0].abs().mean().clamp(min=1e-30)
+            self._remainders.append((result.detach().abs().mean() / size).float())
 
     def _note_choice(self, op: Op, scores: torch.Tensor, result: Any) -> None:
         position, default = _CHOICES[op.name]
