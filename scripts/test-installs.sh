@@ -16,15 +16,15 @@ install() { python -m pip install -qq --no-cache-dir --no-compile "$@"; }
 
 # Runs a command that must exit with a status and print a text. Shows its output if it does not.
 expect() {
-    local wanted=$1 text=$2 status=0
+    local wanted=$1 text=$2 status=0 output
     shift 2
-    "$@" >"$scratch/output" 2>&1 || status=$?
-    if [[ $status != "$wanted" ]] || ! grep -qF -- "$text" "$scratch/output"; then
-        cat "$scratch/output"
+    output=$("$@" 2>&1) || status=$?
+    if [[ $status != "$wanted" || $output != *"$text"* ]]; then
+        echo "$output"
         echo "FAILED: $* gave status $status; expected $wanted and the text '$text'." >&2
         exit 1
     fi
-    echo "  ok: $*"
+    echo "ok: $*"
 }
 
 prepare() (
@@ -39,7 +39,6 @@ prepare() (
 )
 
 try() (
-    echo "Installing from $1"
     "$python" -m venv "$1/venv"
     source "$1/venv/bin/activate"
     echo "$scratch/torch" >"$(python -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
@@ -69,5 +68,12 @@ try() (
 
 prepare
 [[ $# -gt 0 ]] || set -- wheel sdist git
-for way in "$@"; do try "$way"; done
+running=()
+for way in "$@"; do
+    (try "$way" 2>&1 | while IFS= read -r line; do echo "$way: $line"; done) &
+    running+=($!)
+done
+failed=0
+for job in "${running[@]}"; do wait "$job" || failed=1; done
+[[ $failed == 0 ]] || exit 1
 echo "Every install works."
