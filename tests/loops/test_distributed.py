@@ -17,6 +17,7 @@ from tests.support.loops import named, values
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not torch.distributed.is_available(), reason="needs gloo on Linux"
 )
+sharding = pytest.mark.skipif(not ranks_script.CAN_SHARD, reason="needs FSDP2 on the CPU")
 
 
 @pytest.fixture(scope="module")
@@ -61,11 +62,12 @@ def assert_like(health, alone):
     assert values(health.loss) == pytest.approx(values(alone.loss), rel=1e-5)
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", pytest.param("fsdp", marks=sharding)])
 def test_two_ranks_give_the_numbers_of_one_process_on_the_whole_batch(folder, alone, wrapper):
     assert_like(health_of(folder / wrapper), alone)
 
 
+@sharding
 def test_a_sharded_model_lists_the_probes_that_it_cannot_run(folder):
     assert "sharded" in health_of(folder / "fsdp").skipped["batch-mixing"]
     assert not health_of(folder / "ddp").skipped
@@ -89,7 +91,9 @@ def test_gradients_averaged_by_hand_are_no_divergence(folder):
     health_of(folder / "by-hand").assert_healthy()
 
 
-@pytest.mark.parametrize(("scenario", "rank"), [("nan", 1), ("fsdp-nan", 1), ("talking", 0)])
+@pytest.mark.parametrize(
+    ("scenario", "rank"), [("nan", 1), pytest.param("fsdp-nan", 1, marks=sharding), ("talking", 0)]
+)
 def test_a_nan_is_reported_with_its_rank(folder, scenario, rank):
     (finding,) = health_of(folder / scenario).findings
     assert (finding.kind, finding.layer, finding.step) == ("nonfinite", "0", 1)
@@ -101,6 +105,7 @@ def test_a_model_that_talks_to_other_ranks_is_not_run_again(folder):
     assert "every rank" in health_of(folder / "chatty").skipped["batch-mixing"]
 
 
+@sharding
 def test_train_stops_a_sharded_program_under_torchrun(torchrun, alone):
     health = examine(train=torchrun("fsdp"))
     assert health.dump.get_ranks() == [0, 1]
