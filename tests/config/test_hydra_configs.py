@@ -46,6 +46,7 @@ def test_overrides_reach_interpolations(overrides):
     assert build(CONFIG, overrides).in_features == 8
 
 
+@pytest.mark.filterwarnings("ignore:.*passed as text")
 @pytest.mark.parametrize("value", ["it's 1,5\\", "3", 1e-3, None, [1, {"a": True}], nn.ReLU])
 def test_a_group_is_chosen_and_any_value_survives(value):
     built = build(CONFIG, {"model": "plain", "model.name": value})

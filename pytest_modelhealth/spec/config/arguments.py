@@ -77,7 +77,7 @@ def as_declared(value: str | float, parameter: Parameter | None, where: str) -> 
 
 
 def _text_as_declared(text: str, parameter: Parameter | None, where: str) -> Any:
-    kinds, word = _declared_kinds(parameter), text.strip().lower()
+    kinds, word = declared_kinds(parameter), text.strip().lower()
     if kinds == {"bool"} and word in _BOOLEANS:
         return as_boolean(text)
     if kinds == {"str"} and word in _BOOLEANS:
@@ -99,7 +99,7 @@ def as_boolean(text: str) -> bool | str:
     return _BOOLEANS.get(text.strip().lower(), text)
 
 
-def _declared_kinds(parameter: Parameter | None) -> set[str]:
+def declared_kinds(parameter: Parameter | None) -> set[str]:
     if parameter is None:
         return set()
     if parameter.annotation is parameter.empty:

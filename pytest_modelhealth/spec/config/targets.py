@@ -18,6 +18,7 @@ from pytest_modelhealth.spec.config.arguments import (
     parameters_of,
     unknown_argument,
 )
+from pytest_modelhealth.spec.config.quoted import minding_quotes
 from pytest_modelhealth.spec.config.tree import clear, key_path, map_leaves
 
 _DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
@@ -107,13 +108,16 @@ def _call(node: Mapping[str, Any], where: str, leading: tuple[Any, ...]) -> Any:
     args = [*leading, *args]
     waits = _flag(node, "_partial_", False) and not leading
     check_arguments(target, args, keywords, where, complete=not waits)
-    if waits:
-        return partial(target, *args, **keywords)
+    with minding_quotes(target, args, keywords, where):
+        return partial(target, *args, **keywords) if waits else _made(target, args, keywords, where)
+
+
+def _made(target: Callable[..., Any], args: list[Any], keywords: dict[str, Any], where: str) -> Any:
     try:
         return target(*args, **keywords)
     except Exception as error:
         # A target that takes **kwargs passes a wrong one on, to fail further in.
-        for key in keywords.keys() - parameters.keys() if isinstance(error, TypeError) else ():
+        for key in keywords.keys() - parameters_of(target) if isinstance(error, TypeError) else ():
             if f"unexpected keyword argument {key!r}" in str(error):
                 raise unknown_argument(target, key, where) from error
         error.__dict__.setdefault("__notes__", []).append(f"While building {where.rstrip(': ')}")
