@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Any, NoReturn, overload
 
@@ -100,8 +101,14 @@ class Series:
     def __contains__(self, layer: object) -> bool:
         return layer in self._table.layers
 
-    def __iter__(self) -> NoReturn:
-        raise ArgumentError("A series has two axes: loop over its `layers` or its `to_numpy()`.")
+    def __iter__(self) -> Iterator[float]:
+        """The values of a single row, such as the loss, one a step."""
+        if len(self.layers) != 1:
+            raise ArgumentError("A series has two axes: use its `layers` or its `to_numpy()`.")
+        return map(float, self._cells())
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return np.array(self._table.values, dtype=dtype)
@@ -172,15 +179,10 @@ class Series:
 
     def _compare(self, sign: str, other: Any) -> Comparison:
         relation = _RELATIONS[sign]
-        if sign in ("==", "!=") and hasattr(other, "expected") and hasattr(other, "tolerance"):
-            # pytest.approx of a number, which decides for itself what is near enough.
-            left, right = (
-                self._table,
-                replace(constant(other.expected, self._table), name=f"{other}"),
-            )
-            holds = np.array(
-                [[relation(cell, other) for cell in row] for row in left.values.tolist()]
-            )
+        if sign in ("==", "!=") and hasattr(other, "expected") and hasattr(other, "nan_ok"):
+            name = f"{other}".replace("±", "+/-")
+            left, right = self._table, replace(constant(other.expected, self._table), name=name)
+            holds = _near(left.values, right.values, other) == (sign == "==")
         else:
             left, right = self._beside(other)
             holds = relation(left.values, right.values)
@@ -209,6 +211,18 @@ def pick_step(step: Any, steps: tuple[int, ...]) -> int:
         have = ", ".join(map(str, steps if len(steps) <= 8 else (*steps[:4], "...", steps[-1])))
         raise ModelHealthError(f"Step {step} was not recorded. The steps are {have}.")
     return int(step)
+
+
+def _near(values: NDArray[np.float64], expected: NDArray[np.float64], approx: Any) -> Any:
+    """Each cell against a `pytest.approx`, which decides for itself what is near enough."""
+    alone = copy(approx)
+    shape = np.shape(approx.expected)
+
+    def is_near(value: float, wanted: float) -> bool:
+        alone.expected = np.full(shape, wanted) if shape else wanted
+        return bool(alone == (np.full(shape, value) if shape else value))
+
+    return np.vectorize(is_near)(values, expected)
 
 
 def _masked(values: NDArray[np.float64], present: NDArray[np.bool_]) -> NDArray[np.float64]:

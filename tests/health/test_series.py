@@ -93,3 +93,16 @@ def test_a_ratio_names_both_layers():
 def test_misuse_is_an_error(misuse, message):
     with pytest.raises(ModelHealthError, match=message):
         misuse(SERIES)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_approx_of_one_number_a_step(kind):
+    assert HEALTH.grad_norm("b") == pytest.approx(kind([4.1, 7.9]), rel=0.1)
+    assert HEALTH.grad_norm("b") != pytest.approx(kind([8, 4]), rel=0.1)
+    with pytest.raises(AssertionError, match="fails for 1 of 2 layers; worst: a"):
+        assert operator.eq(SERIES, pytest.approx(kind([4.1, 7.9]), rel=0.1))
+
+
+def test_a_single_row_is_a_sequence_of_its_steps():
+    row = HEALTH.grad_norm("b")
+    assert (list(row), len(row), max(row)) == ([4, 8], 2, 8)
