@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _EXAMINATION: pytest.StashKey[Examination] = pytest.StashKey()
 _FIXTURE = "_modelhealth_examination"
+_HITS = "pytest_modelhealth.dump.hits"  # until it is imported, there are no hits to show
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -123,6 +124,10 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    if call.excinfo and _HITS in sys.modules:
+        from pytest_modelhealth.plugin.hits import restore_table
+
+        restore_table(item.config, call.excinfo.value)
     report = yield
     if _EXAMINATION in item.stash or collection.is_marked(item):
         from pytest_modelhealth.plugin.failures import FindingsError
@@ -141,12 +146,14 @@ def pytest_runtest_makereport(
     return report
 
 
-def pytest_assertrepr_compare(op: str, left: object, right: object) -> list[str] | None:
-    if "pytest_modelhealth.dump.hits" not in sys.modules:  # then there are no hits to show
+def pytest_assertrepr_compare(
+    config: pytest.Config, op: str, left: object, right: object
+) -> list[str] | None:
+    if _HITS not in sys.modules:
         return None
     from pytest_modelhealth.plugin.hits import hits_table
 
-    return hits_table(op, left, right)
+    return hits_table(config, op, left, right)
 
 
 @pytest.fixture

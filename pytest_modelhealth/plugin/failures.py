@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import traceback
 from pathlib import Path
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any
 
 import pytest
@@ -16,6 +16,7 @@ from pytest_modelhealth.errors import ModelHealthError
 
 _MACHINERY = {"pytest_modelhealth", "_pytest", "pluggy", "importlib", "contextlib", "functools"}
 _MODULE_CALL = "torch.nn.modules.module"
+_RELAYS = ("__torch_function__", "__torch_dispatch__")  # these pass the user's own calls on
 
 
 class FindingsError(AssertionError):
@@ -70,16 +71,23 @@ def _cause_of(error: BaseException, node: pytest.Item | pytest.Collector) -> lis
         return []
     excinfo = pytest.ExceptionInfo.from_exception(cause)
     _without_our_frames(excinfo)
-    frames, crash, _ = excinfo.getrepr(chain=False).chain[0]  # type: ignore[union-attr]
+    is_long = node.config.getoption("tbstyle") in ("auto", "long")
+    shown = excinfo.getrepr(style="long" if is_long else "short", chain=False)
+    frames, crash, _ = shown.chain[0]  # type: ignore[union-attr]
     return [(frames, crash, "That led to:")]
 
 
 def _without_our_frames(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
     """Keep the user's traceback. An unexpected error inside this package keeps all of it."""
     last = excinfo.traceback[-1]
-    if _is_users(last.frame.raw) or last.ishidden(excinfo):
-        kept = excinfo.traceback.filter(lambda entry: _is_users(entry.frame.raw))
-        excinfo.traceback = kept or excinfo.traceback
+    if _is_users(last.frame.raw) or last.name in _RELAYS or last.ishidden(excinfo):
+        # A chain of its own, because pytest follows the links again when it cuts a traceback.
+        kept = None
+        for link in reversed([entry._rawentry for entry in excinfo.traceback]):
+            if _is_users(link.tb_frame):
+                kept = TracebackType(kept, link.tb_frame, link.tb_lasti, link.tb_lineno)
+        if kept:
+            excinfo.traceback = type(excinfo.traceback)(kept)
 
 
 def _is_users(frame: FrameType) -> bool:

@@ -106,3 +106,69 @@ def test_the_users_error_behind_one_of_ours_keeps_its_traceback(pytester):
     """
     text = failure_of(run(pytester, tests))
     assert '>       raise KeyError("my loss broke")' in text and "pytest_modelhealth/" not in text
+
+
+def test_an_error_while_the_model_is_built_shows_none_of_our_frames(pytester):
+    tests = """
+        import torch
+
+        @model_health(model=lambda: torch.nn.Embedding(4, 2.5))
+        def test_it(): ...
+    """
+    text = failure_of(run(pytester, tests))
+    assert "TypeError" in text and "pytest_modelhealth/" not in text
+
+
+def test_inputs_that_cannot_be_inferred_show_where_the_model_refused_them(pytester):
+    tests = """
+        import torch
+
+        class Picky(torch.nn.Linear):
+            def forward(self, x):
+                raise KeyError("not these inputs")
+
+        @model_health(model=lambda: Picky(4, 2))
+        def test_it(): ...
+    """
+    text = failure_of(run(pytester, tests))
+    assert '>       raise KeyError("not these inputs")' in text
+    assert "Pass inputs=" in text and "pytest_modelhealth/" not in text
+
+
+@pytest.mark.parametrize("name", ["loss", "compute_loss", "optimizer", "scheduler"])
+def test_a_function_with_the_wrong_signature_is_one_message(pytester, name):
+    tests = f"@model_health(model=mlp, {name}=lambda: 0)\ndef test_it(): ..."
+    text = failure_of(run(pytester, tests))
+    assert f"{name} is called as {name}(" in text and "pytest_modelhealth" not in text
+
+
+def test_a_decorator_may_supply_a_factorys_arguments(pytester):
+    tests = """
+        import functools
+
+        def build(width): ...
+
+        @model_health(model=functools.wraps(build)(lambda: mlp()))
+        def test_it(): ...
+    """
+    run(pytester, tests).assert_outcomes(passed=1)
+
+
+def test_the_table_of_hits_is_not_cut_short(pytester, monkeypatch):
+    monkeypatch.delenv("CI", raising=False)  # where pytest cuts nothing anyway
+    tests = """
+        from pytest_modelhealth import TensorTooLargeWatchpoint, examine
+
+        def test_it():
+            hits = examine(mlp).dump.check_watchpoints([TensorTooLargeWatchpoint("**", max_gt=-9)])
+            assert hits == [], "my own words"
+    """
+    text = failure_of(run(pytester, tests))
+    assert text.count("> -9") == 12 and "truncated" not in text
+    assert "AssertionError: my own words" in text
+
+
+def test_a_promise_that_cannot_be_tested_does_not_pass_in_silence(pytester):
+    result = run(pytester, "@model_health(model=mlp, causal=True)\ndef test_it(): ...")
+    result.assert_outcomes(passed=1, warnings=1)
+    result.stdout.fnmatch_lines(["*causal=True was not tested: *pass output=*"])

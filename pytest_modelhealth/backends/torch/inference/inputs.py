@@ -141,7 +141,7 @@ class _Search:
             self._model,
             f"none of {len(self._tried)} shapes fits "
             f"({guess.description} gave {type(result.error).__name__}: {error})",
-        )
+        ) from result.error
 
 
 def _fits(result: Attempt) -> bool:

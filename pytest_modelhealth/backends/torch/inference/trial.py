@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import random
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -88,7 +89,8 @@ class Trial:
                     output = model(*args, **kwargs)
                 attempt.output_shapes = [tensor.shape for tensor in tensors_in(output)]
             except Exception as error:  # a wrong guess can fail in any way
-                attempt.error = error.with_traceback(None)
+                traceback.clear_frames(error.__traceback__)  # keeps the lines, frees the tensors
+                attempt.error = error
         if self._is_lazy or not list(model.parameters()):
             self._copy = None  # the pass has fixed its sizes
         return attempt
