@@ -27,7 +27,9 @@ def verdict_of(results: Sequence[Finding], header: Header) -> Verdict:
         if (kind := waiver["kind"]) in found
         or (kind not in (*GATE_KINDS, *skipped) and (kind in wanted or kind not in CHECK_KINDS))
     ]
-    findings, waived = apply_waivers([one for one in folded if one.level == "finding"], waivers)
+    findings, waived = apply_waivers(
+        [one for one in folded if one.level == "finding"], waivers, header
+    )
     notes = causes.gather_repeats([one for one in folded if one.level == "note"])
     return Verdict(
         tuple(with_source(one, header) for one in causes.gather_repeats(findings)),

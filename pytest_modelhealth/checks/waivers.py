@@ -30,7 +30,7 @@ def describe_waivers(allows: Iterable[Allow], header: Header) -> list[dict[str, 
 
 
 def apply_waivers(
-    findings: Sequence[Finding], waivers: Sequence[Waiver]
+    findings: Sequence[Finding], waivers: Sequence[Waiver], header: Header | None = None
 ) -> tuple[list[Finding], list[Finding]]:
     """The findings that stand, and a note for each one waived and each waiver not needed."""
     standing, notes, used = [], [], set()
@@ -45,10 +45,17 @@ def apply_waivers(
     for index, waiver in enumerate(waivers):
         if index not in used:
             layers = ", ".join(waiver["layers"]) or "no layer"
-            message = f"the Allow for {layers} is no longer needed ({waiver['reason']})"
+            is_astray = header is not None and _matches_nothing(waiver, header)
+            state = "matches no layer" if is_astray else "is no longer needed"
+            message = f"the Allow for {layers} {state} ({waiver['reason']})"
             layer = "" if layers == "**" else next(iter(waiver["layers"]), "")
             notes.append(Finding(waiver["kind"], layer, message=message, level="note"))
     return standing, notes
+
+
+def _matches_nothing(waiver: Waiver, header: Header) -> bool:
+    paths = ("loss", "optimizer", *header.nodes, *header.parameters)
+    return not any(selects(waiver["layers"], path) for path in paths)
 
 
 def _covering(finding: Finding, waivers: Sequence[Waiver]) -> list[int]:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from inspect import signature
 from typing import Any
 
+import torch
+
 from pytest_modelhealth.backends.devices import current_device, is_available
 from pytest_modelhealth.backends.job import Job
 from pytest_modelhealth.backends.seeding import seeded
@@ -122,7 +124,7 @@ def _build(factory: Any) -> Any:
             "a config path or a config mapping."
         )
     _require_no_arguments(factory)
-    with memory_guard(factory):
+    with torch.inference_mode(False), memory_guard(factory):
         model = factory()
     check_fits(model)
     return model

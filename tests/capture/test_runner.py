@@ -233,3 +233,8 @@ def test_weights_that_move_to_new_memory_between_steps_are_followed():
 
     moved, plain = (examine(mlp, **OPTIONS, optimizer=one) for one in (optimizer, sgd))
     assert flat(moved.update_ratio()).tolist() == flat(plain.update_ratio()).tolist()
+
+
+def test_a_run_inside_inference_mode():
+    with torch.inference_mode():
+        assert examine(mlp).update_ratio() > 0

@@ -195,3 +195,8 @@ def test_an_optimizers_fault_is_located_at_its_factory():
 
     (finding,) = examine(**classifier(), optimizer=far_too_fast).findings
     assert (finding.layer, finding.source) == ("optimizer", "def far_too_fast(model):")
+
+
+def test_a_waiver_for_a_misspelt_layer_says_so():
+    (note,) = examine(**classifier(), allow=[Allow("dead-units", "haed", reason="ok")]).notes
+    assert "matches no layer" in note.message

@@ -118,6 +118,6 @@ def _set_mode(model: nn.Module, mode: Mode) -> None:
     model.eval()
     for module in on_batch_statistics:
         module.train()
-    for module in model.modules() if mode == "steady" else ():
-        if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode
-            module.train().dropout = 0.0
+    for rnn in model.modules() if mode == "steady" else ():
+        if isinstance(rnn, nn.RNNBase):  # cuDNN has no backward pass in eval mode
+            rnn.train().dropout = 0.0
