@@ -13,7 +13,7 @@ from functools import cache
 import numpy as np
 import torch
 
-from benchmarks.gate_changes import FAMILIES, HARD_TO_SEE, HARMS, REFACTORS, Change, profile
+from benchmarks.gate_changes import FAMILIES, HARMS, REFACTORS, Change, profile
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.judgement import judge, judge_structure
 from pytest_modelhealth.gate.measures import Band
@@ -94,13 +94,13 @@ def main():
         failures += len(failed)
     print(f"False failures: {failures} in {len(harmless) * arguments.trials:,} trials.\n")
 
-    harmful, blocked, named = [*HARMS, *HARD_TO_SEE], 0, 0
-    for change in harmful:
+    blocked = named = 0
+    for change in HARMS:
         culprits = [one[0].layer for one in verdicts(change, HARM_TRIALS, 2 * SEEDS) if one]
         right = sum(map(change.blames, culprits))
         print(f"{change}: {len(culprits)} blocked and {right} named of {HARM_TRIALS}", flush=True)
         blocked, named = blocked + len(culprits), named + right
-    print(f"Harm: {blocked} blocked and {named} named in {len(harmful) * HARM_TRIALS} trials.")
+    print(f"Harm: {blocked} blocked and {named} named in {len(HARMS) * HARM_TRIALS} trials.")
 
 
 if __name__ == "__main__":

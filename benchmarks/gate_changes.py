@@ -55,6 +55,7 @@ HARMS = [
     Change("llama", ("1:no residual",), ("blocks.1",)),
     Change("llama", ("renamed", "1:no residual"), ("layers.1",)),
     Change("llama", ("unscaled",), EVERY_ATTENTION),
+    Change("llama", ("unscaled",), EVERY_ATTENTION, common=("fused",)),
     Change("llama", ("1:sigmoid",), ("blocks.1.mlp",)),
     Change("llama", ("1:no norm",), ("blocks.1.norm2",)),
     Change("llama", ("1:narrow",), ("blocks.1.mlp",)),
@@ -78,10 +79,6 @@ HARMS = [
     Change("unet", ("no norm",), ("down2",)),
     Change("unet", ("mean pool",), ("down1", "down2")),
 ]
-
-
-# At this width the queries and keys have a few percent of the fused projection's gradient.
-HARD_TO_SEE = [Change("llama", ("unscaled",), EVERY_ATTENTION, common=("fused",))]
 
 
 def summed_loss(output, targets):

@@ -41,7 +41,8 @@ MEASURES = {
     "rate": Measure("learning rate", "rate"),
     "reached": Measure("has a gradient", "backward", floor=0.2, is_ratio=False),
     "grad": Measure("gradient rms", "backward", luck=1.1),
-    # Shows a change in the quiet part of a matrix, such as the queries of a fused projection.
+    # These show a change in the quiet part of a matrix, such as a fused projection's queries.
+    "grad_balance": Measure("median unit's share of the gradient", "backward", floor=0.2, luck=0.7),
     "grad_evenness": Measure("gradient evenness", "backward", floor=0.03, luck=0.4),
     "update": Measure("update rms", "update", luck=1.1),
     "last_grad": Measure("last gradient rms", "later", luck=1.3),

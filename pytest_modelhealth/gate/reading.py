@@ -44,6 +44,8 @@ class _Numbers:
         self._step: Step = record.step(index)
         names = ("count", "rms", "mean", "abs_mean", "zero_fraction")
         self._columns = {name: statistic(name, self._step.rows).tolist() for name in names}
+        probes = record.header.probes.get("balance", [])
+        self.balances = {probe["parameter"]: probe["balance"] for probe in probes}
         self.loss = sum(self._step.losses.values()) if self._step.losses else math.nan
 
     def get(self, name: str, owner: str, role: str) -> float:
@@ -162,6 +164,7 @@ def _weight(parameter: Parameter, node: Node, first: _Numbers, last: _Numbers) -
                 values[f"{prefix}update"] = numbers.get("rms", name, "update")
         if weight.is_matrix:
             values["grad_evenness"] = first.over_rms("abs_mean", name, "grad")
+            values["grad_balance"] = first.balances.get(name, math.nan)
     weight.bands = _bands(values)
     return weight
 

@@ -22,6 +22,7 @@ _SMALL_TENSOR_LUCK = 6.0  # over the root of its size
 _POOLED = ("init", "rate", "grad", "update", "last_grad", "last_update")
 _GRADIENT_BEHIND = {
     "grad": "grad",
+    "grad_balance": "grad",
     "grad_evenness": "grad",
     "update": "grad",
     "last_grad": "last_grad",

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from pytest_modelhealth.backends.torch.activations import Activations
+from pytest_modelhealth.backends.torch.balance import gradient_balances
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.keeping import Keeping
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
@@ -53,6 +54,7 @@ class Recorder:
         self.first_calls: dict[Layer, ModelCall] = {}
         self._keeping = Keeping(layout, keep)
         self._loss_rows: list[int] = []
+        self._has_stepped = False
         self._holdings: dict[int, set[int]] = {}  # the ids of each optimizer's parameters
         self._update: tuple[int, tuple[float, ...]] = (0, ())
 
@@ -107,7 +109,12 @@ class Recorder:
         Unless it `is_last`, a further optimizer may still use the same graphs and gradients.
         """
         self.weights.after_update()
-        table = self.ledger.meter.read()
+        balances = {} if self._has_stepped else gradient_balances(self.layout)
+        balance_rows = {name: self.ledger.meter.add(one) for name, one in balances.items()}
+        table, self._has_stepped = self.ledger.meter.read(), True
+        for name, row in balance_rows.items():
+            facts = {"parameter": name, "balance": float(statistic("mean", table[row]))}
+            self.record.header.probes.setdefault("balance", []).append(facts)
         self.weights.forget_step(None if is_last else table)
         ids, rows, values = self.ledger.close(table, loss_scale)
         losses = statistic("mean", table[[row for row in self._loss_rows if row >= 0]])
