@@ -65,7 +65,11 @@ def test_bad_input_is_one_message(pytester, options, message):
 @pytest.mark.parametrize(
     ("mark", "message"),
     [
-        ("model_health", "keyword arguments only"),
+        pytest.param(
+            "model_health",
+            "keyword arguments only",
+            marks=pytest.mark.skipif("sys.version_info < (3, 11)", reason="3.10 blames the def"),
+        ),
         ("model_health(stpes=1)", "Did you mean 'steps'"),
         ("model_health(allow=Allow('nan', reason='x'))", "unknown kind 'nan'"),
     ],

@@ -94,6 +94,7 @@ def test_a_bad_flag_is_a_usage_error(pytester, argument, message):
 
 
 def test_each_test_gets_its_own_dump_and_events(pytester):
+    pytest.importorskip("tensorboard")
     tests = """
         @pytest.mark.parametrize("case", ["a/b", "A/b"])
         @model_health(model=mlp)

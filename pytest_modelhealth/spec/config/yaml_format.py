@@ -36,6 +36,9 @@ _TRAPS = (
 _NO_BREAK_SPACE = re.compile(r"^ *(?:[\w.-]+: *)?\u00a0", re.MULTILINE)
 _TAGGED = {"str": str, "int": int, "float": float}
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+# pytester can make yaml load again, and its C parser then still returns the first copy's classes.
+if not all(isinstance(event, yaml.Event) for event in yaml.parse("", _Base)):
+    _Base = yaml.SafeLoader
 
 
 class _Composer(_Base):  # type: ignore[misc]
