@@ -1,6 +1,6 @@
 # pytester drops the modules that an in-process run imported first, and torch cannot load twice.
 import torch
-import torch._dynamo  # noqa: F401
+import torch._dynamo
 from hypothesis import settings
 
 pytest_plugins = ["pytester"]
