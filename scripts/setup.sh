@@ -22,3 +22,4 @@ if [ "$level" = dev ]; then
     install --no-deps --upgrade --target "$venv/neighbours" -r requirements-dev-neighbours.txt
 fi
 echo "$wanted" >"$stamp"
+echo "$wanted" >"$venv/installed-base"

@@ -1,5 +1,6 @@
 """Writing a dump folder, and reading it back."""
 
+import gc
 import json
 import math
 import multiprocessing
@@ -88,6 +89,7 @@ def test_a_long_run_takes_constant_memory_and_writes_its_header_once(tmp_path):
         for _ in range(3):
             for _ in range(400):
                 record.store.append(record.header, chunk, {0: np.zeros(100)})
+            gc.collect()  # also empties the free lists of tuples, which would look like growth
             sizes.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()

@@ -85,7 +85,7 @@ def test_arguments(name):
 
 @pytest.mark.parametrize("name", MEMBERS)
 def test_members(name):
-    members = [one for one in dir(getattr(package, name)) if not one.startswith("_")]
+    members = [one for one in dir(getattr(package, name)) if one[0].isalpha()]
     assert_pinned_and_listed(members, MEMBERS[name].split())
 
 
