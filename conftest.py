@@ -1,7 +1,15 @@
 # pytester drops the modules that an in-process run imported first, and torch cannot load twice.
+from importlib import import_module
+from importlib.util import find_spec
+
 import torch
 import torch._dynamo
 from hypothesis import settings
+
+# Loaded twice, these would hold two copies of their base classes, depending on the test order.
+for name in ("transformers.modeling_utils", "peft"):
+    if find_spec(name.partition(".")[0]):
+        import_module(name)
 
 pytest_plugins = ["pytester"]
 
