@@ -8,7 +8,7 @@ from setuptools import Extension, setup
 kernel = Extension(
     "pytest_modelhealth.backends._kernel",
     sources=["pytest_modelhealth/backends/_kernel.c"],
-    depends=["pytest_modelhealth/backends/_statistics.h"],
+    depends=[f"pytest_modelhealth/backends/_{name}.h" for name in ("statistics", "tensors")],
     # The kernel must see NaN and Inf, whatever CFLAGS holds.
     extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-fno-fast-math"],
     py_limited_api=True,

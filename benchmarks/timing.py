@@ -13,8 +13,9 @@ import resource
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -43,22 +44,21 @@ def _peak_mb():
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
 
 
+def _timed(function, *arguments):
+    torch.manual_seed(0)
+    gc.collect()
+    start = time.process_time()
+    result = function(*arguments)
+    return time.process_time() - start, result
+
+
 def _run_once(tool, make_workload):
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    work, building = make_workload(), []
-
-    def build():
-        start = time.process_time()
-        model = work.build()
-        building.append(time.process_time() - start)
-        return model
-
-    gc.collect()
-    start = time.process_time()
-    remark = tool(replace(work, build=build))
-    # Building the model once is no part of the steps. A second build is the tool's own cost.
-    return time.process_time() - start - building[0], _peak_mb(), remark or ""
+    work = make_workload()
+    seconds, remark = _timed(tool, work)
+    peak = _peak_mb()
+    return seconds, _timed(work.build)[0], peak, remark or ""
 
 
 def _why(error):
@@ -90,7 +90,7 @@ def _serve():
             try:
                 answer = _run_once(*contender)
             except Exception as error:
-                answer = None, 0, _why(error)
+                answer = None, 0, 0, _why(error)
             _steady_allocator(keep_freed=True)
             pickle.dump(answer, answers)
 
@@ -101,7 +101,7 @@ def _ask(worker, contender):
         worker.stdin.flush()
         return pickle.load(worker.stdout)
     except EOFError:
-        return None, 0, f"its process ended with status {worker.wait()}"
+        return None, 0, 0, f"its process ended with status {worker.wait()}"
 
 
 def interleave(contenders, rounds):
@@ -110,6 +110,7 @@ def interleave(contenders, rounds):
     A contender that cannot run has no `seconds`, and its remark says why.
     """
     results = {name: Result() for name in contenders}
+    builds = defaultdict(list)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with ExitStack() as stack:
         workers = {
@@ -118,14 +119,18 @@ def interleave(contenders, rounds):
         }
         for turn in range(rounds + 1):
             for name, worker in list(workers.items()):
-                seconds, peak, results[name].remark = _ask(worker, contenders[name])
+                seconds, building, peak, results[name].remark = _ask(worker, contenders[name])
                 if seconds is None:
                     results[name].seconds.clear()
                     del workers[name]
                 elif turn:
                     results[name].seconds.append(seconds)
+                    builds[contenders[name][1]].append(building)
                 else:
                     results[name].peak_mb = peak
+    # A plain build is no part of the steps. What a tool adds to the build is the tool's own cost.
+    for name, result in results.items():
+        result.seconds = [total - min(builds[contenders[name][1]]) for total in result.seconds]
     return results
 
 

@@ -36,3 +36,8 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {module}, which does not import ({error}). "
             f"Install the extra: pytest-modelhealth[{extra}]"
         ) from None
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """`error.add_note`, which Python 3.10 lacks."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]

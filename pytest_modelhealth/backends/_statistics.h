@@ -13,14 +13,17 @@
 #ifdef __GNUC__
 #define INLINE static inline __attribute__((always_inline))
 #define KEEP_LOOP _Pragma("GCC unroll 1") /* unrolled first, it would not be vectorised */
+#define PREFETCH(address) __builtin_prefetch((const void *)((uintptr_t)(address) + AHEAD))
 #else
 #define INLINE static inline
+#define PREFETCH(address)
 #define KEEP_LOOP
 #endif
 
 #define LANES 8
 #define STRIDE (4 * LANES)
 #define BLOCK (32 * STRIDE)
+#define AHEAD 2048 /* bytes to prefetch: the processor's own guess stops at each page */
 #define SMALLEST_SAFE 1e-15f /* a block of smaller values loses its squares to underflow */
 
 typedef enum { MEASURE, COPY, SUBTRACT } Mode;
@@ -45,7 +48,8 @@ typedef struct {
 /* An infinity that stays as it was has not changed. */
 #define CHANGE(now, before) ((now) == (before) ? 0 : (now) - (before))
 
-INLINE float from_bfloat16(const char *values, size_t i) {
+INLINE float float_at(Type type, const char *values, size_t i) {
+    if (type == FLOAT32) return ((const float *)values)[i];
     uint32_t bits = (uint32_t)((const uint16_t *)values)[i] << 16;
     float value;
     memcpy(&value, &bits, sizeof value);
@@ -53,9 +57,7 @@ INLINE float from_bfloat16(const char *values, size_t i) {
 }
 
 INLINE double value_at(Type type, const char *values, size_t i) {
-    if (type == FLOAT32) return ((const float *)values)[i];
-    if (type == BFLOAT16) return from_bfloat16(values, i);
-    return ((const double *)values)[i];
+    return type == FLOAT64 ? ((const double *)values)[i] : float_at(type, values, i);
 }
 
 /* One value at a time, in float64. */
@@ -80,16 +82,30 @@ INLINE void add_exactly(const Task *block, size_t start, Row *row) {
     *row = total;
 }
 
-/* `count` is a multiple of STRIDE. Returns 0, with `row` untouched, if float32 is not enough. */
-INLINE int add_quickly(const float *values, size_t count, Row *row) {
+/* Running totals, a lane apart, so that adding a block to them takes vector instructions too. */
+typedef struct {
+    float low[LANES], high[LANES];
+    double zeros[LANES], sum[LANES], abs_sum[LANES], square_sum[LANES];
+} Lanes;
+
+#define AT(i) (float_at(type, values, i) - (mode == SUBTRACT ? float_at(type, other, i) : 0))
+
+/* `count` is a multiple of STRIDE. Returns 0, with `total` untouched, if float32 is not enough. */
+INLINE int add_quickly(const Task *block, Type type, Mode mode, size_t count, Lanes *total) {
+    const char *values = block->values, *other = block->other;
     float low[LANES], high[LANES], sum[LANES] = {0}, abs_sum[LANES] = {0}, square_sum[LANES] = {0};
     int32_t zeros[LANES] = {0};
-    for (int lane = 0; lane < LANES; lane++) low[lane] = high[lane] = values[lane];
-    for (const float *at = values; at < values + count; at += STRIDE) {
+    memcpy(low, total->low, sizeof low);
+    memcpy(high, total->high, sizeof high);
+    for (size_t at = 0; at < count; at += STRIDE) {
+        for (size_t line = 0; line < STRIDE * SIZES[type]; line += 64) {
+            PREFETCH(values + at * SIZES[type] + line);
+            if (mode != MEASURE) PREFETCH(other + at * SIZES[type] + line);
+        }
         KEEP_LOOP
-        for (int lane = 0; lane < LANES; lane++) {
-            float a = at[lane], b = at[lane + LANES];
-            float c = at[lane + 2 * LANES], d = at[lane + 3 * LANES];
+        for (size_t lane = 0; lane < LANES; lane++) {
+            float a = AT(at + lane), b = AT(at + lane + LANES);
+            float c = AT(at + lane + 2 * LANES), d = AT(at + lane + 3 * LANES);
             float low_ab = LESSER(a, b), low_cd = LESSER(c, d), least = LESSER(low_ab, low_cd);
             float high_ab = GREATER(a, b), high_cd = GREATER(c, d);
             float most = GREATER(high_ab, high_cd);
@@ -97,53 +113,61 @@ INLINE int add_quickly(const float *values, size_t count, Row *row) {
             high[lane] = GREATER(high[lane], most);
             sum[lane] += (a + b) + (c + d);
             abs_sum[lane] += (fabsf(a) + fabsf(b)) + (fabsf(c) + fabsf(d));
-            square_sum[lane] += (a * a + b * b) + (c * c + d * d);
+            square_sum[lane] += a * a + b * b + c * c + d * d;
             zeros[lane] += (a == 0) + (b == 0) + (c == 0) + (d == 0);
         }
     }
-    Row total = *row;
-    float largest = 0;
-    for (int lane = 0; lane < LANES; lane++) {
-        total.zeros += zeros[lane];
-        total.min = LESSER(total.min, low[lane]);
-        total.max = GREATER(total.max, high[lane]);
-        total.sum += sum[lane];
-        total.abs_sum += abs_sum[lane];
-        total.square_sum += square_sum[lane];
-        largest = GREATER(largest, abs_sum[lane]);
-    }
     /* A NaN, an infinity and an overflow all show in the sum of squares. */
-    if (!(total.square_sum <= DBL_MAX) || (largest > 0 && largest < SMALLEST_SAFE)) return 0;
-    *row = total;
+    int32_t is_broken = 0, is_nonzero = 0, is_safe = 0;
+    KEEP_LOOP
+    for (int lane = 0; lane < LANES; lane++) {
+        is_broken |= !(square_sum[lane] <= FLT_MAX);
+        is_nonzero |= abs_sum[lane] > 0;
+        is_safe |= abs_sum[lane] >= SMALLEST_SAFE;
+    }
+    if (is_broken || (is_nonzero && !is_safe)) return 0;
+    memcpy(total->low, low, sizeof low);
+    memcpy(total->high, high, sizeof high);
+    KEEP_LOOP
+    for (int lane = 0; lane < LANES; lane++) {
+        total->zeros[lane] += zeros[lane];
+        total->sum[lane] += sum[lane];
+        total->abs_sum[lane] += abs_sum[lane];
+        total->square_sum[lane] += square_sum[lane];
+    }
     return 1;
 }
 
-/* The first `count` values of a block as float32, in `scratch` unless they already are. */
-INLINE const float *as_floats(const Task *block, size_t count, float *scratch) {
-    const char *values = block->values, *other = block->other;
-    if (block->type == FLOAT32 && block->mode != SUBTRACT) return (const float *)values;
-    if (block->type == FLOAT32) {
-        const float *now = (const float *)values, *before = (const float *)other;
-        for (size_t i = 0; i < count; i++) scratch[i] = now[i] - before[i];
-    } else if (block->mode == SUBTRACT) {
-        for (size_t i = 0; i < count; i++)
-            scratch[i] = from_bfloat16(values, i) - from_bfloat16(other, i);
-    } else {
-        for (size_t i = 0; i < count; i++) scratch[i] = from_bfloat16(values, i);
+/* `type` and `mode` are the task's. As constants, they give each case a loop of its own. */
+INLINE void scan_as(const Task *task, Type type, Mode mode, Row *row) {
+    Lanes lanes = {0};
+    for (int lane = 0; lane < LANES; lane++) lanes.high[lane] = -(lanes.low[lane] = INFINITY);
+    for (size_t start = 0; start < task->count; start += BLOCK) {
+        size_t count = LESSER(task->count - start, BLOCK), offset = start * SIZES[type];
+        Task block = {mode, type, count, task->values + offset, task->other + offset};
+        size_t quick = type == FLOAT64 ? 0 : count - count % STRIDE;
+        if (quick && !add_quickly(&block, type, mode, quick, &lanes)) quick = 0;
+        if (quick < count) add_exactly(&block, quick, row);
+        if (mode == COPY) memmove(block.other, block.values, count * SIZES[type]);
     }
-    return scratch;
+    for (int lane = 0; lane < LANES; lane++) {
+        row->zeros += lanes.zeros[lane];
+        row->min = LESSER(row->min, lanes.low[lane]);
+        row->max = GREATER(row->max, lanes.high[lane]);
+        row->sum += lanes.sum[lane];
+        row->abs_sum += lanes.abs_sum[lane];
+        row->square_sum += lanes.square_sum[lane];
+    }
+}
+
+INLINE void scan_type(const Task *task, Type type, Row *row) {
+    if (task->mode == MEASURE) scan_as(task, type, MEASURE, row);
+    else if (task->mode == COPY) scan_as(task, type, COPY, row);
+    else scan_as(task, type, SUBTRACT, row);
 }
 
 INLINE void scan(const Task *task, Row *row) {
-    float scratch[BLOCK];
-    size_t size = SIZES[task->type];
-    for (size_t start = 0; start < task->count; start += BLOCK) {
-        size_t count = LESSER(task->count - start, BLOCK);
-        size_t offset = start * size;
-        Task block = {task->mode, task->type, count, task->values + offset, task->other + offset};
-        size_t quick = task->type == FLOAT64 ? 0 : count - count % STRIDE;
-        if (quick && !add_quickly(as_floats(&block, quick, scratch), quick, row)) quick = 0;
-        add_exactly(&block, quick, row);
-        if (task->mode == COPY) memmove(block.other, block.values, count * size);
-    }
+    if (task->type == FLOAT32) scan_type(task, FLOAT32, row);
+    else if (task->type == BFLOAT16) scan_type(task, BFLOAT16, row);
+    else scan_type(task, FLOAT64, row);
 }

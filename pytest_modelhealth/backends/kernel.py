@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from importlib import import_module
 from typing import Protocol
 
@@ -10,16 +11,27 @@ _SWITCH = "MODELHEALTH_KERNEL"
 
 
 class Kernel(Protocol):
-    """The C extension. Each function appends a row of statistics to `rows`, and gives its index."""
+    """The C extension."""
 
     INSTRUCTIONS: str
-    FLOAT32: int
-    BFLOAT16: int
-    FLOAT64: int
+    MEASURE: int  # one tensor
+    COPY: int  # the first of two, which is also copied into the second
+    SUBTRACT: int  # the first less the second
 
-    def measure(self, rows: bytearray, type: int, count: int, values: int, /) -> int: ...
-    def copy(self, rows: bytearray, type: int, count: int, values: int, into: int, /) -> int: ...
-    def subtract(self, rows: bytearray, type: int, count: int, values: int, old: int, /) -> int: ...
+    def bind(
+        self,
+        mode: int,
+        rows: bytearray,
+        classes: tuple[type, ...],
+        export: object,
+        otherwise: Callable[..., int],
+        /,
+    ) -> Callable[..., int]:
+        """A function that appends its tensors' row of statistics to `rows`, and gives its index.
+
+        It reads dense CPU floats of exactly these `classes`, through the DLPack exchange table or
+        function in `export`. Any other call goes to `otherwise`.
+        """
 
 
 def _switched_off() -> bool:

@@ -9,7 +9,8 @@ from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 
-from pytest_modelhealth.dump.records import Header
+from pytest_modelhealth.dump.records import Header, Node
+from pytest_modelhealth.errors import add_note
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -76,6 +77,14 @@ class Locator:
             if text := linecache.getline(filename, line).strip():
                 self._header.sources[location] = text[:400]
         return location
+
+
+def say_where(error: Exception, node: Node, shapes: str) -> None:
+    """Name the innermost layer, leaving the error's type and traceback as they are."""
+    if not any(note.startswith("Raised in ") for note in getattr(error, "__notes__", ())):
+        where = f"layer {node.name}" if node.name else "the model's own forward"
+        given = f"with inputs of shape {shapes or 'none'}"
+        add_note(error, f"Raised in {where} ({node.class_name}), {given}")
 
 
 def _is_call_wrapper(frame: FrameType, module: object) -> bool:

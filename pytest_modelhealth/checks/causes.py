@@ -6,6 +6,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import common_ancestor, is_under, lineage
@@ -65,7 +66,6 @@ class Causes:
 
     def gather_repeats(self, results: Sequence[Finding]) -> list[Finding]:
         """One line of code that fails in all of its layers, or in three or more, is one bug."""
-        instances = Counter(map(_pattern, (*self._header.nodes, *self._header.parameters)))
         groups: dict[object, list[Finding]] = defaultdict(list)
         for index, one in enumerate(results):
             is_own = one.kind in _ROOT_FIRST
@@ -75,7 +75,7 @@ class Causes:
             )
         gathered = []
         for first, *rest in groups.values():
-            if len(rest) + 1 >= min(3, instances[_pattern(first.layer)]) and rest:
+            if rest and len(rest) + 1 >= min(3, self._instances[_pattern(first.layer)]):
                 message = f"{first.message} (and in {len(rest)} more like it)"
                 symptoms = [s for one in rest for s in (replace(one, symptoms=()), *one.symptoms)]
                 gathered.append(
@@ -84,6 +84,10 @@ class Causes:
             else:
                 gathered += [first, *rest]
         return gathered
+
+    @cached_property
+    def _instances(self) -> Counter[str]:
+        return Counter(map(_pattern, (*self._header.nodes, *self._header.parameters)))
 
     def _rank(self, one: Finding) -> tuple[int, float]:
         rank = _ROOT_FIRST.index(one.kind) if one.kind in _ROOT_FIRST else len(_ROOT_FIRST)

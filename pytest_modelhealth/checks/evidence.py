@@ -12,7 +12,7 @@ import numpy as np
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import lineage
 from pytest_modelhealth.dump.records import Node, Parameter, Record, Step
-from pytest_modelhealth.dump.statistics import ABS_SUM, COUNT, NAN, NEGINF, Rows, statistic
+from pytest_modelhealth.dump.statistics import ABS_SUM, COUNT, Rows, nonfinite_rows, statistic
 
 # Scales are judged on the first steps of a long recording. NaN and stillness are judged on all.
 EARLY_STEPS = 10
@@ -26,7 +26,7 @@ class Evidence:
         self.nodes = record.header.nodes
         self.indices = record.store.steps()
         self.early = [record.step(index) for index in self.indices[:EARLY_STEPS]]
-        self._tables: dict[str, list[list[float]]] = {}
+        self._tables: dict[str, list[float]] = {}  # by statistic; each tensor's steps in turn
 
     def steps(self) -> Iterator[Step]:
         yield from self.early
@@ -38,11 +38,17 @@ class Evidence:
     def series(self, name: str, owner: str, role: str) -> list[float]:
         """A statistic at each early step. NaN where it was not measured."""
         if name not in self._tables:
-            rows = np.stack([step.rows for step in self.early], axis=1)
+            rows = self._early_rows
             values = np.where(rows[..., COUNT] > 0, statistic(name, rows), np.nan)
-            self._tables[name] = values.tolist()
-        tensor = self.record.tensor_id(owner, role)
-        return [math.nan] * len(self.early) if tensor is None else self._tables[name][tensor]
+            self._tables[name] = values.ravel().tolist()
+        tensor, steps = self.record.tensor_id(owner, role), len(self.early)
+        if tensor is None:
+            return [math.nan] * steps
+        return self._tables[name][tensor * steps : (tensor + 1) * steps]
+
+    @cached_property
+    def _early_rows(self) -> Rows:
+        return np.stack([step.rows for step in self.early], axis=1)
 
     def first(self, name: str, owner: str, role: str) -> float:
         return self.series(name, owner, role)[0]
@@ -149,10 +155,6 @@ class Evidence:
 
 def skip(kind: str, reason: str) -> Finding:
     return Finding(kind, message=reason, level="skipped")
-
-
-def nonfinite_rows(rows: Rows) -> Any:
-    return rows[..., NAN : NEGINF + 1].any(axis=-1)
 
 
 def times(factor: float) -> str:

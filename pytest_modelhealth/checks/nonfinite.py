@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pytest_modelhealth.checks.evidence import Evidence, nonfinite_rows
+from pytest_modelhealth.checks.evidence import Evidence
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.records import Step
-from pytest_modelhealth.dump.statistics import NAN, POSINF
+from pytest_modelhealth.dump.statistics import NAN, POSINF, nonfinite_rows
 
 KIND = "nonfinite"
 _HINTS = {

@@ -9,11 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_modelhealth.checks import nonfinite
-from pytest_modelhealth.checks.evidence import Evidence, nonfinite_rows, skip
+from pytest_modelhealth.checks.evidence import Evidence, skip
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import parent_of
 from pytest_modelhealth.dump.records import Record
-from pytest_modelhealth.dump.statistics import ABS_SUM, COUNT, SQUARE_SUM, SUM, Rows, empty_rows
+from pytest_modelhealth.dump.statistics import (
+    ABS_SUM,
+    COUNT,
+    SQUARE_SUM,
+    SUM,
+    Rows,
+    empty_rows,
+    nonfinite_rows,
+)
 
 KIND = "rank-divergence"
 # Replicas are equal bit for bit, but machines of different kinds round their statistics apart.

@@ -12,7 +12,13 @@ from numpy.typing import NDArray
 
 from pytest_modelhealth.dump.names import ACTIVATIONS
 from pytest_modelhealth.dump.records import Chunk, Header, Record, Tensor
-from pytest_modelhealth.dump.statistics import COUNT, Rows, empty_rows, pool, statistic, unscale
+from pytest_modelhealth.dump.statistics import (
+    COUNT,
+    empty_rows,
+    nonfinite_rows,
+    pool,
+    unscale,
+)
 from pytest_modelhealth.errors import ModelHealthError
 
 if TYPE_CHECKING:
@@ -64,10 +70,6 @@ def _is_split(header: Header, tensor: Tensor) -> bool:
     return tensor.owner in header.parameters and header.parameters[tensor.owner].sharded
 
 
-def _is_finite(rows: Rows) -> NDArray[np.bool_]:
-    return np.asarray(statistic("nan_count", rows) + statistic("inf_count", rows) == 0)
-
-
 class _Total:
     """The running merge of one optimizer's step, which holds one rank's rows at a time."""
 
@@ -83,7 +85,7 @@ class _Total:
         both = np.tile(np.arange(len(ids)), 2)
         pooled = pool(np.concatenate([so_far, chunk.rows]), both, len(ids))
         # One copy stands for all, but a NaN on a single rank must not be hidden.
-        better = (so_far[:, COUNT] == 0) | (_is_finite(so_far) & ~_is_finite(chunk.rows))
+        better = (so_far[:, COUNT] == 0) | (~nonfinite_rows(so_far) & nonfinite_rows(chunk.rows))
         copy = np.where(better[:, None], chunk.rows, so_far)
         self.rows[ids] = np.where(split[:, None], pooled, copy)
         self.seen[ids] = True

@@ -180,9 +180,9 @@ class Record:
         return self.header.nodes
 
     def tensor_id(self, owner: str, role: str, slot: int = 0) -> int | None:
-        for index in range(len(self._ids), len(self.header.tensors)):
-            tensor = self.header.tensors[index]
-            self._ids[tensor.owner, tensor.role, tensor.slot] = index
+        if (known := len(self._ids)) < len(self.header.tensors):
+            for index, tensor in enumerate(self.header.tensors[known:], known):
+                self._ids[tensor.owner, tensor.role, tensor.slot] = index
         return self._ids.get((owner, role, slot))
 
     def step(self, index: int) -> Step:

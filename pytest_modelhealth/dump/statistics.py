@@ -116,3 +116,8 @@ def statistic(name: str, rows: Rows) -> Rows:
         )
     with np.errstate(all="ignore"):
         return _FORMULAS[name](rows)
+
+
+def nonfinite_rows(rows: Rows) -> Any:
+    """For each row, whether its tensor holds NaN or Inf."""
+    return rows[..., NAN : NEGINF + 1].any(axis=-1)

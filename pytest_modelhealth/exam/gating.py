@@ -9,7 +9,7 @@ from typing import Any
 
 from pytest_modelhealth.checks.waivers import describe_waivers
 from pytest_modelhealth.dump.finding import GATE_KINDS, Finding, Verdict
-from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.errors import ModelHealthError, add_note
 from pytest_modelhealth.exam.examine import run
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.gate.baseline import read_baseline, write_baseline
@@ -170,7 +170,7 @@ class Gate:
             return profile_of(run(options, self._setting)._record)
         except Exception as error:
             note = f"Raised in the gate's run under seed {seed}. Try --modelhealth-seed={seed}."
-            vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+            add_note(error, note)
             raise
 
     def _add(self, findings: list[Finding], notes: list[Finding]) -> None:

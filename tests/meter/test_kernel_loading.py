@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -60,14 +61,36 @@ def test_the_build_succeeds_with_no_compiler(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "error"),
     [
-        ((bytearray(), 0, 1), TypeError),
-        ((b"", 0, 0, 8), TypeError),
-        ((bytearray(), 0, "1", 8), TypeError),
-        ((bytearray(), 99, 1, 8), ValueError),
-        ((bytearray(), 0, -1, 8), ValueError),
-        ((bytearray(), 0, 1, 0), ValueError),
+        ((0, bytearray(), ()), TypeError),
+        ((0, b"", (), None, None), TypeError),
+        ((0, bytearray(), [], None, None), TypeError),
+        ((99, bytearray(), (), None, None), ValueError),
     ],
 )
 def test_bad_arguments_are_refused(arguments, error):
     with pytest.raises(error):
-        kernel.load().measure(*arguments)
+        kernel.load().bind(*arguments)
+
+
+EXPORTS = [torch._C._to_dlpack, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)]
+
+
+@needs_kernel
+@pytest.mark.parametrize("export", list(filter(None, EXPORTS)), ids=lambda one: type(one).__name__)
+def test_the_kernel_reads_dense_floats_and_hands_on_the_rest(export):
+    extension, rows, x = kernel.load(), bytearray(), torch.arange(24.0).view(2, 3, 4)
+    add = extension.bind(extension.MEASURE, rows, (torch.Tensor,), export, lambda _: -1)
+    subtract = extension.bind(extension.SUBTRACT, rows, (torch.Tensor,), export, lambda *_: -1)
+    read = [x, x.permute(2, 0, 1), x[1], x[:1, :1], x.double(), x.bfloat16(), x.sum()]
+    assert list(map(add, read)) == list(range(len(read)))
+    for row, tensor in zip(np.frombuffer(bytes(rows)).reshape(len(read), -1), read, strict=True):
+        assert_describes(row, tensor)
+    freed = torch.ones(64)[8:]
+    freed.untyped_storage().resize_(0)
+    gaps = [x[:, :2], x[..., ::2], x[0, 0].expand(4, 4), x[:0], freed, torch._neg_view(x)]
+    others = [x.half(), x.long(), x.to_sparse(), x.to("meta"), torch.nn.Parameter(x), "text"]
+    assert {add(one) for one in (*gaps, *others)} == {-1}
+    square = x[0, :, :3].contiguous()
+    assert {subtract(square, one) for one in (square.T, square.double(), square[:2])} == {-1}
+    with pytest.raises(TypeError):
+        add(x, x)

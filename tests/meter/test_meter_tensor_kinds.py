@@ -7,7 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from pytest_modelhealth.backends.torch.meter import NOTHING, local
+from pytest_modelhealth.backends.torch.meter import NOTHING
+from pytest_modelhealth.backends.torch.unpacking import local
 from pytest_modelhealth.dump.statistics import COUNT, ZEROS
 from tests.support.metering import assert_describes, every_route, measured, meter_for
 
@@ -147,16 +148,16 @@ def test_batched_gradients_are_passed_over(route):
     assert indices == [NOTHING]
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_it_stays_out_of_a_torchscript_trace(route):
-    meter, indices = meter_for(route), []
+    meter = meter_for(route)
 
     def function(x):
-        indices.append(meter.add(x))
+        meter.add(x)
         return x * 2
 
-    torch.jit.trace(function, X, check_trace=False)
-    assert indices == [NOTHING]
+    graph = torch.jit.trace(function, X, check_trace=False).graph
+    assert [node.kind() for node in graph.nodes()] == ["prim::Constant", "aten::mul"]
 
 
 def test_autograd_saves_nothing_for_it(route):

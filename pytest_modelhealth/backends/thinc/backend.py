@@ -22,7 +22,7 @@ from pytest_modelhealth.backends.thinc.recorder import Recorder
 from pytest_modelhealth.backends.thinc.state import preserved
 from pytest_modelhealth.backends.thinc.stepping import build_optimizer, update
 from pytest_modelhealth.backends.thinc.values import arrays_in
-from pytest_modelhealth.dump.statistics import NAN, NEGINF
+from pytest_modelhealth.dump.statistics import nonfinite_rows
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec.options import Options
 
@@ -94,7 +94,7 @@ def _train(objective: Objective, job: Job) -> Prober:
         if refusal is None:
             update(layout, optimizer, options.clip_norm)
         chunk = recorder.after_update(step, loss, rate)
-        is_broken = bool(chunk.rows[:, NAN : NEGINF + 1].any())
+        is_broken = bool(nonfinite_rows(chunk.rows).any())
         if refusal and (isinstance(refusal, ModelHealthError) or not is_broken):
             raise refusal
         job.hook.pytest_modelhealth_step_end(model=model, step=step, loss=loss)

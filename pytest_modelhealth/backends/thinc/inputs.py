@@ -15,7 +15,7 @@ from pytest_modelhealth.backends.thinc.documents import as_docs, give_vectors
 from pytest_modelhealth.backends.thinc.paths import stock_module
 from pytest_modelhealth.backends.thinc.state import is_initialised, preserved
 from pytest_modelhealth.backends.thinc.values import copied
-from pytest_modelhealth.backends.torch.ledger import to_array
+from pytest_modelhealth.backends.torch.unpacking import to_array
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec import synthetic
 from pytest_modelhealth.spec.recipes import Fields, draw_all

@@ -12,7 +12,7 @@ from thinc.api import to_numpy
 from pytest_modelhealth.backends.locations import Locator
 from pytest_modelhealth.backends.thinc.paths import kind_of, named_layers, stock_module
 from pytest_modelhealth.backends.thinc.values import Array, as_tensor
-from pytest_modelhealth.backends.torch.ledger import to_array
+from pytest_modelhealth.backends.torch.unpacking import to_array
 from pytest_modelhealth.dump.names import class_id, join
 from pytest_modelhealth.dump.records import Header, Node, Parameter
 
@@ -82,27 +82,21 @@ def users_forward(model: Any) -> Any:
 
 @dataclass(eq=False, slots=True)
 class Layer:
+    name: str
     model: Any
     node: Node
     tensor_ids: dict[tuple[str, int], int] = field(default_factory=dict)  # by role and slot
     keep: bool = False
 
-    @property
-    def name(self) -> str:
-        return self.node.name
-
 
 @dataclass(eq=False, slots=True)
 class Weight:
+    name: str
     param: Param
     info: Parameter
     owner: Layer
     tensor_ids: dict[tuple[str, int], int] = field(default_factory=dict)
     keep: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.info.name
 
     def value(self) -> Array:
         value = self.param.value()
@@ -143,7 +137,7 @@ class Layout:
         classes = [f"thinc.{kind_of(model)}", *map(class_id, type(model).__mro__)]
         definition = self.locator.of_function(users_forward(model))
         node = Node(path, classes, is_leaf=not model.layers, definition=definition)
-        layer = self.layers[id(model)] = Layer(model, node)
+        layer = self.layers[id(model)] = Layer(path, model, node)
         self.header.nodes[path] = node
         for param in params_of(model):
             if (value := param.value()) is None:
@@ -154,4 +148,4 @@ class Layout:
                 info.optimizer = info.group = 0
             self.header.parameters[name] = info
             node.parameters.append(name)
-            self.weights.append(Weight(param, info, layer))
+            self.weights.append(Weight(name, param, info, layer))

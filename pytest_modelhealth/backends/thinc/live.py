@@ -9,7 +9,8 @@ from typing import Any
 
 from thinc.api import Model
 
-from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
+from pytest_modelhealth.backends.listeners import Call
+from pytest_modelhealth.backends.thinc.intercept import listening
 from pytest_modelhealth.backends.thinc.layout import params_of, users_forward
 from pytest_modelhealth.backends.thinc.paths import kind_of, named_layers
 from pytest_modelhealth.backends.thinc.values import Array
@@ -38,7 +39,7 @@ class ThincLayer:
         self, enter: Callable[[], None], leave: Callable[[], None]
     ) -> AbstractContextManager[None]:
         def listener(call: Call) -> Call:
-            def announced(model: Any, X: Any, is_train: bool) -> tuple[Any, Backprop]:
+            def announced(model: Any, X: Any, is_train: bool) -> Any:
                 __tracebackhide__ = True
                 if model is not self._model:
                     return call(model, X, is_train)

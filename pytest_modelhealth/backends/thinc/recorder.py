@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
+from pytest_modelhealth.backends.listeners import Call
+from pytest_modelhealth.backends.locations import say_where
 from pytest_modelhealth.backends.selection import require_match, selected
-from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
+from pytest_modelhealth.backends.thinc.intercept import Backprop, listening
 from pytest_modelhealth.backends.thinc.layout import Layer, Layout, Weight
 from pytest_modelhealth.backends.thinc.values import Array, arrays_in, as_tensor, floats_in
 from pytest_modelhealth.backends.torch.ledger import Ledger
@@ -52,7 +54,7 @@ class Recorder:
         return chunk
 
     def _listener(self, call: Call) -> Call:
-        def recorded(model: Any, X: Any, is_train: bool) -> tuple[Any, Backprop]:
+        def recorded(model: Any, X: Any, is_train: bool) -> Any:
             __tracebackhide__ = True
             layer = self._layout.layers.get(id(model))
             if layer is None:
@@ -62,7 +64,7 @@ class Recorder:
             try:
                 Y, backprop = call(model, X, is_train)
             except Exception as error:
-                _say_where(error, layer, X)
+                say_where(error, layer.node, _shapes(X))
                 raise
             finally:
                 self._running.pop()
@@ -98,11 +100,8 @@ class Recorder:
     def _measure(self, owner: Layer | Weight, role: str, arrays: list[Array]) -> None:
         # Unsigned integers are spaCy's hashes, whose size says nothing.
         for slot, array in enumerate(one for one in arrays if one.dtype.kind != "u"):
-            tensor, ids = as_tensor(array), owner.tensor_ids
-            if (role, slot) not in ids:
-                ids[role, slot] = self._ledger.register(owner.name, role, slot, tensor)
-            row = self._ledger.meter.add(tensor)
-            self._ledger.enter(ids[role, slot], row, array.copy() if owner.keep else None)
+            tensor = as_tensor(array)
+            self._ledger.enter(owner, (role, slot), tensor, self._ledger.meter.add(tensor))
 
     def _mark_kept(self, keep: Any) -> None:
         chosen = selected(self._layout.header, keep)
@@ -111,10 +110,5 @@ class Recorder:
             owner.keep = not chosen.isdisjoint(lineage(owner.name))
 
 
-def _say_where(error: Exception, layer: Layer, X: Any) -> None:
-    """Name the innermost layer, leaving the error's type and traceback as they are."""
-    notes = list(getattr(error, "__notes__", ()))
-    if not any(note.startswith("Raised in ") for note in notes):
-        given = ", ".join(f"{one.shape} {one.dtype}" for one in arrays_in(X)) or type(X).__name__
-        where = f"layer {layer.name}" if layer.name else "the model's own forward"
-        vars(error)["__notes__"] = [*notes, f"Raised in {where}, with inputs {given}"]
+def _shapes(X: Any) -> str:
+    return ", ".join(f"{one.shape} {one.dtype}" for one in arrays_in(X)) or type(X).__name__

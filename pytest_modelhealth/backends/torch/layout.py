@@ -5,13 +5,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
 
 import torch
 from torch import nn
 
 from pytest_modelhealth.backends.locations import Locator
-from pytest_modelhealth.backends.torch.meter import local
+from pytest_modelhealth.backends.torch.unpacking import dtype_name, local
 from pytest_modelhealth.dump.names import class_id, join
 from pytest_modelhealth.dump.records import Header, Node, Parameter
 
@@ -22,6 +21,7 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 @dataclass(eq=False, slots=True)
 class Layer:
+    name: str
     module: nn.Module
     node: Node
     is_stock: bool  # one of torch's own leaves: the calls inside it are not the user's
@@ -31,6 +31,7 @@ class Layer:
 
 @dataclass(eq=False, slots=True)
 class Weight:
+    name: str
     tensor: nn.Parameter
     info: Parameter
     owner: Layer
@@ -46,15 +47,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
         if name in children and (inner := children[name]) is not None:
             return unwrapped(inner)
     return module
-
-
-def dtype_name(tensor: torch.Tensor) -> str:
-    return _name_of(tensor.dtype)
-
-
-@cache
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class Layout:
@@ -83,7 +75,7 @@ class Layout:
         by_name = {layer.node.name: layer for layer in self.layers.values()}
         self.layers.clear()
         found: dict[int, Weight] = {}
-        for path, module in _modules(self.model, self.root, set()):
+        for path, module in _modules(self.model, self.root):
             layer = self.layers.get(id(module))
             if layer is None:
                 layer = self.layers[id(module)] = by_name.get(path) or self._new_layer(path, module)
@@ -103,7 +95,7 @@ class Layout:
         is_leaf = not module._modules or next(_children(module), None) is None
         node = Node(path, classes, self.root, is_leaf=is_leaf, definition=definition)
         self.header.nodes[path] = node
-        return Layer(module, node, is_stock=is_leaf and definition is None)
+        return Layer(path, module, node, is_stock=is_leaf and definition is None)
 
     def _note_parameter(
         self, name: str, tensor: nn.Parameter, layer: Layer, found: dict[int, Weight]
@@ -112,13 +104,16 @@ class Layout:
         if weight is None:
             if name not in self.weights:
                 info = self.header.parameters[name] = Parameter(name, [], "", False)
-                self.weights[name] = Weight(tensor, info, layer)
+                self.weights[name] = Weight(name, tensor, info, layer)
             weight = found[id(tensor)] = self.weights[name]
             weight.tensor = tensor
             if not nn.parameter.is_lazy(tensor):
                 weight.info.shape = list(tensor.shape)
                 weight.info.sharded = _is_sharded(tensor)
-            weight.info.dtype, weight.info.trainable = dtype_name(tensor), tensor.requires_grad
+            weight.info.dtype, weight.info.trainable = (
+                dtype_name(tensor.dtype),
+                tensor.requires_grad,
+            )
         elif name not in weight.info.aliases:
             weight.info.aliases.append(name)
         if weight.info.name not in layer.node.parameters:
@@ -138,15 +133,17 @@ def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield name, child
 
 
-def _modules(module: nn.Module, path: str, above: set[int]) -> Iterator[tuple[str, nn.Module]]:
-    module = unwrapped(module)
-    if id(module) in above:
-        return
-    yield path, module
-    if module._modules:
-        above = above | {id(module)}
-        for name, child in _children(module):
-            yield from _modules(child, join(path, name), above)
+def _modules(model: nn.Module, root: str) -> Iterator[tuple[str, nn.Module]]:
+    """Depth first, under every path, but never round a cycle."""
+    waiting: list[tuple[str, nn.Module, tuple[int, ...]]] = [(root, model, ())]
+    while waiting:
+        path, module, above = waiting.pop()
+        module = unwrapped(module)
+        if id(module) not in above:
+            yield path, module
+            if module._modules:
+                above = (*above, id(module))
+                waiting += [(join(path, name), one, above) for name, one in _children(module)][::-1]
 
 
 def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from pytest_modelhealth.backends.locations import Locator
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
-from pytest_modelhealth.backends.torch.ledger import to_array
+from pytest_modelhealth.backends.torch.unpacking import to_array
 from pytest_modelhealth.dump.records import Header
 from pytest_modelhealth.errors import ModelHealthError
 

@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._C import DisableTorchFunction
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from pytest_modelhealth.backends.seeding import seeded
 from pytest_modelhealth.backends.torch.memory_limit import VARIABLE, Limit, in_units, memory_limit
 from pytest_modelhealth.backends.torch.state import tensors_of
+from pytest_modelhealth.backends.torch.unpacking import PLAIN
 from pytest_modelhealth.errors import ModelHealthError
 
 # Up to this many bytes a model is simply built. Past it, it is first sized on the meta device.
@@ -25,8 +27,12 @@ _LARGE = 2**29
 # A rehearsal that is already over the limit goes on this long, to give a whole estimate.
 _PATIENCE_SECONDS = 3.0
 
+# Smaller tensors are only added up as they are registered. Following each would slow the build.
+_SMALL = 2**16
 _SIZED = {"empty", "zeros", "ones", "rand", "randn", "full"}
 _LIKE = {f"{name}_like" for name in _SIZED} | {"clone"}
+_ALLOCATING = {getattr(torch, name): name for name in _SIZED | _LIKE}
+_ALLOCATING[torch.Tensor.clone] = "clone"
 _FILLS = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_", "erfinv_"}
 
 
@@ -96,7 +102,10 @@ class _Tally:
         self._storages: dict[int, weakref.ref[Any]] = {}
 
     def add(self, tensor: torch.Tensor) -> None:
-        if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        if type(tensor) not in PLAIN or tensor.layout != torch.strided:
+            return
+        if (size := _bytes_of(tensor)) < _SMALL:
+            self.size += size * isinstance(tensor, nn.Parameter)
             return
         storage = tensor.untyped_storage()
         key, size = id(storage), storage.nbytes()
@@ -120,20 +129,22 @@ class _Guard(TorchFunctionMode):
         self._factory = None if hasattr(factory, "cache_info") else factory
         self._tally = _Tally()
         self._fits = False
+        self._surely_fits = min(_LARGE, limit.size / 5)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        size = 0 if self._fits else _bytes_asked(func, args, kwargs or {})
-        if not size:
-            return func(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if func not in _ALLOCATING or self._fits or not (size := _bytes_asked(func, args, kwargs)):
+            return func(*args, **kwargs)
         self._admit(size)
-        tensor = func(*args, **(kwargs or {}))
+        tensor = func(*args, **kwargs)
         self._count(tensor)
         return tensor
 
     def see_parameter(self, module: nn.Module, name: str, parameter: torch.Tensor) -> None:
         """Catches the weights that no watched function made, as by `torch.Tensor(n, m)`."""
         if not self._fits:
-            self._count(parameter)
+            with DisableTorchFunction():
+                self._count(parameter)
             self._admit(0)
 
     def _count(self, tensor: torch.Tensor) -> None:
@@ -141,7 +152,9 @@ class _Guard(TorchFunctionMode):
             self._tally.add(tensor)
 
     def _admit(self, size: int) -> None:
-        if self._factory and self._tally.size + size > min(_LARGE, self.limit.size / 5):
+        if self._tally.size + size <= self._surely_fits:
+            return
+        if self._factory:
             factory, self._factory = self._factory, None
             self._fits = _Rehearsal(self.limit).proves_fit(factory)
         if not self._fits:
@@ -188,20 +201,15 @@ def _bytes_of(tensor: torch.Tensor) -> int:
 
 
 def _bytes_asked(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> int:
-    """What a call is about to allocate on the CPU. 0 for any other call."""
-    name = getattr(func, "__name__", "")
-    if name not in _SIZED and name not in _LIKE:
-        return 0
+    """What a call is about to allocate on the CPU, or 0 if that is little."""
     with suppress(TypeError, ValueError, AttributeError, LookupError):  # torch reports a bad call
-        if name in _LIKE:
-            shape, dtype, device = args[0].shape, args[0].dtype, args[0].device
+        if like := _ALLOCATING[func] in _LIKE:
+            shape, dtype = args[0].shape, args[0].dtype
         else:
             shape = args if args and isinstance(args[0], int) else kwargs.get("size") or args[0]
-            dtype, device = torch.get_default_dtype(), _default_device()
-        if str(kwargs.get("device") or device) == "cpu":
-            return int(math.prod(map(int, shape)) * (kwargs.get("dtype") or dtype).itemsize)
+            dtype = torch.get_default_dtype()
+        size = int(math.prod(shape) * (kwargs.get("dtype") or dtype).itemsize)
+        if size >= _SMALL:
+            device = kwargs.get("device") or (args[0] if like else torch.empty(0)).device
+            return size if str(device) == "cpu" else 0
     return 0
-
-
-def _default_device() -> torch.device:
-    return torch.empty(0).device

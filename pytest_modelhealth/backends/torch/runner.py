@@ -67,6 +67,7 @@ class Runner:
         self._objective, self._job, self._may_grow = objective, job, may_grow
         self._model, self._options = objective.model, job.options
         self._optimizer = self._build_optimizer()
+        self._takes_closure = _needs_closure(self._optimizer)
         scheduler = self._options.scheduler
         self._scheduler = scheduler and scheduler_factory(scheduler)(self._optimizer)
         header = job.record.header
@@ -194,7 +195,7 @@ class Runner:
         if self._options.clip_norm:
             self._scaler.unscale_(optimizer)
             nn.utils.clip_grad_norm_(self._model.parameters(), self._options.clip_norm)
-        if _needs_closure(optimizer):
+        if self._takes_closure:
             optimizer.step(self._closure(batches, loss))
         else:
             self._scaler.step(optimizer)

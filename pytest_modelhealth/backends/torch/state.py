@@ -17,8 +17,9 @@ def tensors_of(model: nn.Module) -> list[torch.Tensor]:
     modules, seen = [model], {id(model)}
     found: dict[int, torch.Tensor] = {}
     for module in modules:
-        for registry in (module._parameters, module._buffers):
-            found.update((id(one), one) for _, one in registry.items() if one is not None)
+        for _, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None:
+                found[id(tensor)] = tensor
         for _, child in module._modules.items():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))

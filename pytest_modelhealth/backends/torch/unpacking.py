@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 from math import isfinite
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 
+PLAIN = (Tensor, torch.nn.Parameter)  # exactly these classes: a subclass may do anything
 _WIDE = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
+_NUMPY_LACKS = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
 class Contents(NamedTuple):
@@ -24,6 +28,11 @@ class Contents(NamedTuple):
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor. Any other tensor is returned as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -83,6 +92,17 @@ def _unwrap(tensor: Tensor) -> list[Tensor]:
     except (RuntimeError, TypeError, ValueError, AssertionError):
         return []  # each such class refuses an operation in its own way
     return [] if _is_wrapper(plain) else [plain.detach()]
+
+
+def to_array(tensor: Tensor) -> NDArray[Any]:
+    """A dense copy on the host. `.numpy()` on the tensor itself would lock its storage."""
+    tensor = local(tensor).detach()
+    if tensor.is_nested:
+        tensor = torch.cat([part.flatten() for part in tensor.unbind()])
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
+    dtype = torch.float32 if is_float8 else _NUMPY_LACKS.get(tensor.dtype, tensor.dtype)
+    return tensor.to("cpu", dtype, copy=True).resolve_conj().resolve_neg().numpy()
 
 
 def in_memory_order(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -55,12 +55,12 @@ def _on_path(folder: Path, first: Iterable[str]) -> Iterator[None]:
     hidden = _take([name for name in first if _is_rival(name, folder)])
     position = 0 if first else len(sys.path)
     sys.path.insert(position, entry)
-    before = sys.modules.copy()
+    before = list(sys.modules)
     _restore(folder)
     try:
         yield
     finally:
-        added = () if sys.modules == before else sys.modules.keys() - before.keys()
+        added = () if list(sys.modules) == before else sys.modules.keys() - before
         new = [name for name in added if "." not in name]
         own = {name: _places(_spec_of(name)) for name in new if _comes_from(name, folder)}
         _remove_from_path(entry, last=not first)

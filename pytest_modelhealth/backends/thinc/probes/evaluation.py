@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.probing import DOUBTFUL_SPREAD, ROUNDING, CannotProbe
 from pytest_modelhealth.backends.seeding import RandomState, reseed
-from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
+from pytest_modelhealth.backends.thinc.intercept import Backprop, listening
 from pytest_modelhealth.backends.thinc.layout import Layer
 from pytest_modelhealth.backends.thinc.paths import stock_module
 from pytest_modelhealth.backends.thinc.probes.subject import Subject, switch_on

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
+from pytest_modelhealth.backends.listeners import Call
+from pytest_modelhealth.backends.thinc.intercept import listening
 from pytest_modelhealth.backends.thinc.layout import Layer, Weight, WrappedParam
 from pytest_modelhealth.backends.thinc.paths import stock_module
 from pytest_modelhealth.backends.thinc.probes.subject import Subject, switch_on
@@ -32,7 +33,7 @@ def _backward(subject: Subject, push: Callable[[Any], Any] | None = None) -> _Ba
     seen, depth = _Backward(), 0
 
     def listener(call: Call) -> Call:
-        def watched(model: Any, X: Any, is_train: bool) -> tuple[Any, Backprop]:
+        def watched(model: Any, X: Any, is_train: bool) -> Any:
             nonlocal depth
             if (layer := subject.layout.layers.get(id(model))) is None:
                 return call(model, X, is_train)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_modelhealth.backends.thinc.intercept import Backprop, Call, listening
+from pytest_modelhealth.backends.listeners import Call
+from pytest_modelhealth.backends.thinc.intercept import Backprop, listening
 from pytest_modelhealth.backends.thinc.layout import Layout
 from pytest_modelhealth.backends.thinc.objective import Objective
 from pytest_modelhealth.backends.thinc.probes import gradients

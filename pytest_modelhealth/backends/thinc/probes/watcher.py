@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from pytest_modelhealth.backends.thinc.intercept import Backprop, Call
+from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.thinc.layout import Layer, Layout, params_of
 from pytest_modelhealth.backends.thinc.paths import stock_module
 
@@ -47,7 +47,7 @@ class Watcher:
         return self._layout.locator.here() if self.layer.node.definition else None
 
     def listener(self, call: Call) -> Call:
-        def watched(model: Any, X: Any, is_train: bool) -> tuple[Any, Backprop]:
+        def watched(model: Any, X: Any, is_train: bool) -> Any:
             __tracebackhide__ = True
             if id(model) not in self._layout.members:
                 self._note_stray(model)

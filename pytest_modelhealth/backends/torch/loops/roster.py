@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from pytest_modelhealth.backends.torch.loops.taps import family
-from pytest_modelhealth.backends.torch.meter import local
+from pytest_modelhealth.backends.torch.unpacking import local
 
 
 @dataclass(eq=False)

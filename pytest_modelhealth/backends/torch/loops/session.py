@@ -13,7 +13,8 @@ from torch import nn
 from torch._C import DisableTorchFunction, _current_graph_task_id
 from torch.optim import Optimizer
 
-from pytest_modelhealth.backends.torch.intercept import Call, listening
+from pytest_modelhealth.backends.listeners import Call
+from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.loops import closing
 from pytest_modelhealth.backends.torch.loops.models import Models
 from pytest_modelhealth.backends.torch.loops.roster import Member, Roster, holds_a_gradient

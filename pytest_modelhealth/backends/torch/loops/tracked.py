@@ -12,7 +12,8 @@ from torch import nn
 from torch._C import DisableTorchFunction, _current_graph_task_id
 from torch.optim import Optimizer
 
-from pytest_modelhealth.backends.torch.intercept import Call, listening
+from pytest_modelhealth.backends.listeners import Call
+from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.layout import Layer, Layout, Weight
 from pytest_modelhealth.backends.torch.loops.passes import Autocast, Passes
 from pytest_modelhealth.backends.torch.loops.ranks import collectives_refused
@@ -211,7 +212,7 @@ class Tracked:
         __tracebackhide__ = True
         passes, kept = self.passes, None
         if self._eval_mark is None and not self.layout.model.training:
-            self._eval_mark = len(self.recorder.ledger.ids), passes.count
+            self._eval_mark = self.recorder.ledger.mark, passes.count
             self._eval_calls.clear()
         self._eval_calls[layer] += 1
         if self.prober.is_active:

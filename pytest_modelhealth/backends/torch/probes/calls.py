@@ -13,7 +13,7 @@ from torch import nn
 from torch._C import DisableTorchFunction, _current_graph_task_id
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
-from pytest_modelhealth.backends.torch.intercept import Call
+from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
 from pytest_modelhealth.backends.torch.trees import tensors_in
 

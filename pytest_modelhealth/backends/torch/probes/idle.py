@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.seeding import reseed
-from pytest_modelhealth.backends.torch.intercept import Call, listening
+from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.layout import Weight
 from pytest_modelhealth.backends.torch.probes.subject import Mode, Replay, Subject, Trial
 from pytest_modelhealth.backends.torch.probes.trace import Trace

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.probing import ROUNDING, CannotProbe
-from pytest_modelhealth.backends.torch.intercept import Call, listening
+from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.probes.predicting import Predictor
 from pytest_modelhealth.backends.torch.probes.subject import Promises
 from pytest_modelhealth.backends.torch.probes.trace import Comparison, relative_change

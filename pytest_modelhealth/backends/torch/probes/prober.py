@@ -32,10 +32,10 @@ from pytest_modelhealth.dump.statistics import (
     MAX,
     MIN,
     NAN,
-    NEGINF,
     SQUARE_SUM,
     Rows,
     empty_rows,
+    nonfinite_rows,
 )
 from pytest_modelhealth.errors import ModelHealthError
 
@@ -105,7 +105,7 @@ class Prober:
         if self._replay is None:
             self._after_first_step(rows, weights, replay)
         self._replay = replay
-        self._broken |= bool(rows[_ids(weights, "update"), NAN : NEGINF + 1].any())
+        self._broken |= bool(nonfinite_rows(rows[_ids(weights, "update")]).any())
 
     def after_training(self) -> Any:
         """Run the remaining probes, and return the prediction."""
@@ -171,7 +171,7 @@ class Prober:
         outputs = _ids(list(self._recorder.first_calls), "output")
         if chunk.loss is not None and not np.isfinite(chunk.loss):
             return True
-        return bool(gradients[:, NAN : NEGINF + 1].any() or rows[outputs, NAN].any())
+        return bool(nonfinite_rows(gradients).any() or rows[outputs, NAN].any())
 
     def _after_first_step(self, rows: Rows, weights: list[Weight], replay: Replay) -> None:
         subject, watcher = self._subject, self._watcher

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunction
 
-from pytest_modelhealth.backends.torch.activations import Activations
+from pytest_modelhealth.backends.torch.activations import INPUT, OUTPUT, Activations
 from pytest_modelhealth.backends.torch.layout import Layer
 from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, seeing_calls
 from pytest_modelhealth.backends.torch.probes.dormant import CANCELLED, SUMS
@@ -121,7 +121,7 @@ class Watcher:
             elif op.name in ("view", "reshape") and learned:
                 self.losses.note_reshape(inputs[0], result)
             if call and self._activations:
-                self._activations.measure(call, "output", result)
+                self._activations.measure(call, OUTPUT, result)
         return result
 
     def _before(
@@ -144,7 +144,7 @@ class Watcher:
             return None
         call = self._call_layer(op)
         call.node.calls += 1
-        self._activations.measure(call, "input", tuple(inputs))
+        self._activations.measure(call, INPUT, tuple(inputs))
         return call
 
     def cancels_somewhere(self) -> bool:
@@ -184,7 +184,9 @@ class Watcher:
                 name = join(path, f"{op.name}_{repeat}()")
             node = Node(name, [op.name], layout.root, is_call=True, location=location)
             layout.header.nodes[name] = node
-            self._call_layers[path, op.name, location] = Layer(layout.model, node, is_stock=True)
+            self._call_layers[path, op.name, location] = Layer(
+                name, layout.model, node, is_stock=True
+            )
         call = self._call_layers[path, op.name, location]
         call.keep = bool(frames) and frames[-1].layer.keep
         return call
