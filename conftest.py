@@ -6,7 +6,7 @@ import torch
 import torch._dynamo
 from hypothesis import settings
 
-# Loaded twice, these would hold two copies of their base classes, depending on the test order.
+# Loaded twice, these would mix two copies of their own classes, depending on the test order.
 for name in ("transformers.modeling_utils", "peft"):
     if find_spec(name.partition(".")[0]):
         import_module(name)

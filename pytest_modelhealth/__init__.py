@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_modelhealth import strategies as strategies
     from pytest_modelhealth import synthetic as synthetic
-    from pytest_modelhealth.backends.torch.keeping import set_dump as set_dump
+    from pytest_modelhealth.backends.torch.capture.keeping import set_dump as set_dump
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer as DumpAnalyzer
     from pytest_modelhealth.dump.finding import Allow as Allow
     from pytest_modelhealth.dump.finding import Finding as Finding
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "examine": "exam.examine",
     "record": "exam.record",
-    "set_dump": "backends.torch.keeping",
+    "set_dump": "backends.torch.capture.keeping",
     "DumpAnalyzer": "dump.analyzer",
     "OperatorOverflowWatchpoint": "dump.rules",
     "TensorAllZeroWatchpoint": "dump.rules",

@@ -38,6 +38,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
         ) from None
 
 
+def first_line(error: BaseException | None) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def add_note(error: BaseException, note: str) -> None:
     """`error.add_note`, which Python 3.10 lacks."""
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from pytest_modelhealth.errors import ModelHealthError
 
+DRAFT = re.compile(r"\.[0-9a-f]{12}\.tmp")
+
+
+def draft_beside(path: Path) -> Path:
+    """A fresh name that matches DRAFT, from which one move leads to `path`."""
+    return path.with_name(f".{os.urandom(6).hex()}.tmp")
+
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace `path`, making its folder if needed. Text is UTF-8 with the newlines it has."""
     data = content.encode("utf-8", "backslashreplace") if isinstance(content, str) else content
-    draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
+    draft = draft_beside(path)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         draft.write_bytes(data)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 
 from pytest_modelhealth.backends.job import Backend
+from pytest_modelhealth.dump.names import base_named
 from pytest_modelhealth.hookspecs import hookimpl
 
 
@@ -23,6 +24,4 @@ def pytest_modelhealth_backend(model: object) -> Backend | None:
 
 def is_thincs(model: object) -> bool:
     """Whether this is a Thinc model or a spaCy pipeline."""
-    homes = {"thinc.model": "Model", "spacy.language": "Language"}
-    loaded = (getattr(sys.modules.get(module), name, ()) for module, name in homes.items())
-    return isinstance(model, tuple(loaded))
+    return base_named(model, "thinc.model.Model", "spacy.language.Language") is not None

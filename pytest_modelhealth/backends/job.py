@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_modelhealth.dump.records import Record
+from pytest_modelhealth.dump.records import Record, Run
 from pytest_modelhealth.spec.options import Options
+
+DEFAULT_RATE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -25,3 +27,8 @@ class Job:
 
 # Runs the job and returns a function that gives the final prediction.
 Backend = Callable[[Job], Callable[[], Any]]
+
+
+def note_default_optimizer(run: Run) -> None:
+    run.default_optimizer = True
+    run.inferred["optimizer"] = f"Adam at {DEFAULT_RATE:g}"

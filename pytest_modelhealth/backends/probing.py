@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from pytest_modelhealth.dump.records import Header
-from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.errors import ModelHealthError, first_line
 
 # Below this input, the function and its slope are zero or nearly so.
 OFF_BELOW = {"relu": 0.0, "hardswish": -3.0, "gelu": -3.0, "silu": -7.0, "mish": -7.0}
@@ -23,6 +24,23 @@ LARGEST_DORMANT = 1e-3
 def is_dormant(low: float, high: float) -> bool:
     """Whether a parameter's range is that of a zero-initialised factor or a layer scale."""
     return bool(low == high and abs(high) <= LARGEST_DORMANT)
+
+
+def chance_level(loss: Mapping[str, Any]) -> float | None:
+    """What a model that knows nothing would score, for an entry of the "losses" probe."""
+    if "value" not in loss:
+        return None
+    return float(loss["chance"]) if "chance" in loss else max(float(loss["target_square"]), 1.0)
+
+
+def peak_facts(peaks: Sequence[float]) -> dict[str, float]:
+    """For the "units" probe, from each unit's largest input less the point where it is off."""
+    mean = sum(peaks) / len(peaks)
+    return {
+        "share": sum(peak <= 0 for peak in peaks) / len(peaks),
+        "peak_mean": mean,
+        "peak_spread": math.sqrt(sum((peak - mean) * (peak - mean) for peak in peaks) / len(peaks)),
+    }
 
 
 class CannotProbe(Exception):
@@ -57,5 +75,4 @@ class ProbeLog:
         except CannotProbe as reason:
             self.skip(str(reason), *kinds)
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            self.skip(f"its probe raised {type(error).__name__}: {first_line:.160}", *kinds)
+            self.skip(f"its probe raised {type(error).__name__}: {first_line(error):.160}", *kinds)

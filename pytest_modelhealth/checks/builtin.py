@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from pytest_modelhealth.checks import (
+    collapse,
     dependence,
     idle,
+    initial_loss,
     loops,
     losses,
     ranks,
     scales,
     stability,
+    symmetry,
     units,
-    updates,
+    unregistered,
 )
 from pytest_modelhealth.checks.evidence import Evidence, skip
 from pytest_modelhealth.dump.finding import Finding
@@ -33,14 +36,14 @@ _OF_NUMBERS: dict[str, Check] = {
     "exploding": scales.exploding,
     "dead-units": units.dead,
     "saturated-units": units.saturated,
-    "symmetric-init": units.symmetric,
-    "collapsed-output": units.collapsed,
+    "symmetric-init": symmetry.check,
+    "collapsed-output": collapse.check,
     "unstable-step": stability.check,
-    "initial-loss": losses.initial,
+    "initial-loss": initial_loss.check,
 }
 _OF_STRUCTURE: tuple[Check, ...] = (
     idle.check,
-    updates.unregistered,
+    unregistered.check,
     losses.misuse,
     dependence.leaks,
     dependence.nondeterminism,

@@ -34,6 +34,10 @@ _RANDOMNESS = {
         "state is carried from one call to the next, such as a hidden state that is never reset.",
     ),
 }
+_THINC_HINTS = {
+    "batch-mixing": "a reduction or a reshape over the batch. If it is meant, pass batch_dim=None.",
+    "mask": "the forward function does not look at is_train.",
+}
 
 
 def leaks(evidence: Evidence) -> Iterator[Finding]:
@@ -41,6 +45,7 @@ def leaks(evidence: Evidence) -> Iterator[Finding]:
         limit = max(LEAK, ROUNDINGS * probe["rounding"])
         if probe["change"] > limit:
             message, hint = _LEAKS[probe["kind"]]
+            hint = evidence.worded(hint, thinc=_THINC_HINTS.get(probe["kind"], hint))
             if probe.get("moved"):
                 message = "a sample's output changes with its place in the batch"
             yield evidence.finding(
@@ -62,6 +67,7 @@ def nondeterminism(evidence: Evidence) -> Iterator[Finding]:
             yield evidence.note(kind, probe["layer"], f"{probe['operation']} samples in eval mode")
         elif probe.get("change", 1.0) > LEAK:
             message, hint = _RANDOMNESS[probe["cause"]]
+            hint = evidence.worded(hint, thinc=_THINC_HINTS.get(probe["cause"], hint))
             yield evidence.finding(
                 kind,
                 probe["layer"],

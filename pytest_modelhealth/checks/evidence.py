@@ -35,6 +35,10 @@ class Evidence:
     def probes(self, name: str) -> list[dict[str, Any]]:
         return self.header.probes.get(name, [])
 
+    def worded(self, text: str, *, thinc: str) -> str:
+        """Advice in the terms of the run's framework."""
+        return thinc if self.run.backend == "thinc" else text
+
     def series(self, name: str, owner: str, role: str) -> list[float]:
         """A statistic at each early step. NaN where it was not measured."""
         if name not in self._tables:

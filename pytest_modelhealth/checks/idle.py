@@ -42,9 +42,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             ]
         else:
             site = _site(evidence, known, is_zero)
-            if (
-                site[0] == "blocked"
-            ):  # zeros spread within a layer, so its first blocker stands for all
+            # Zeros spread within a layer, so its first blocker stands for all.
+            if site[0] == "blocked":
                 site = next((other for other in by_site if other[:2] == site[:2]), site)
             by_site[site].append(one.name)
     for excuse, names in excused.items():
@@ -150,7 +149,10 @@ def _findings(evidence: Evidence, site: Site, paths: list[str], count: int) -> I
     lost = f"{count} parameter{'s get' if count > 1 else ' gets'} no gradient"
     if cause == "cut":
         message = f"`{operation}` cuts the graph, so {lost}"
-        hint = "a value is used without its gradient. To freeze layers, use requires_grad_(False)."
+        hint = evidence.worded(
+            "a value is used without its gradient. To freeze layers, use requires_grad_(False).",
+            thinc="a backprop must call inc_grad for each parameter, and that of each child.",
+        )
         yield evidence.finding(
             KIND, layer, message, hint, location=location, symptoms=starved, parameters=count
         )

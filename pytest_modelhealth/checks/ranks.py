@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pytest_modelhealth.checks import nonfinite
 from pytest_modelhealth.checks.evidence import Evidence, skip
 from pytest_modelhealth.dump.finding import Finding
-from pytest_modelhealth.dump.names import parent_of
+from pytest_modelhealth.dump.names import parent_of, rank_names
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.dump.statistics import (
     ABS_SUM,
@@ -168,9 +168,7 @@ def nonfinite_by_rank(evidence: Evidence, records: Sequence[Record]) -> Iterator
         sources = _sources(records, merged.step)
         own = next(nonfinite.check(Evidence(sources[0])), merged)
         numbers = [record.header.run.rank for record in sources]
-        listed = ", ".join(map(str, numbers[:_NAMED_RANKS]))
-        more = f" and {len(numbers) - _NAMED_RANKS} more" if len(numbers) > _NAMED_RANKS else ""
-        where = f"rank{'s' * (len(numbers) > 1)} {listed}{more}"
+        where = rank_names(numbers[:_NAMED_RANKS], len(numbers))
         facts = {**own.evidence, "rank": float(numbers[0]), "ranks": float(len(numbers))}
         yield replace(own, message=f"on {where}, {own.message}", evidence=facts)
 

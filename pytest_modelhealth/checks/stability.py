@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from statistics import median
 
+from pytest_modelhealth.backends.probing import chance_level
 from pytest_modelhealth.checks.evidence import Evidence, skip, times
-from pytest_modelhealth.checks.losses import chance_level
 from pytest_modelhealth.dump.finding import Finding
 
 KIND = "unstable-step"

@@ -1,4 +1,4 @@
-"""Parameters that the optimizer cannot see, or does not move."""
+"""Parameters that the optimizer does not move."""
 
 from __future__ import annotations
 
@@ -39,26 +39,6 @@ _EXCUSES = {
 # Of the largest gradient: under this, a layer is starting quietly, or its gradient vanishes.
 FAINT = 1e-3
 VISIBLE = 1e-4  # an update of this share of the weights must show in their statistics
-
-
-def unregistered(evidence: Evidence) -> Iterator[Finding]:
-    groups = defaultdict(list)
-    for stray in evidence.probes("strays"):
-        groups[stray["holder"] or stray["layer"], bool(stray["holder"])].append(stray)
-    for (layer, is_held), strays in groups.items():
-        values = sum(stray["size"] for stray in strays)
-        yield evidence.finding(
-            "unregistered",
-            layer,
-            f"{values:,} trainable values are used but are not in model.parameters()",
-            "a plain list or dict in place of nn.ModuleList or nn.ModuleDict, or a tensor that is "
-            "not an nn.Parameter, as after Parameter(...).to(...)."
-            if is_held
-            else "a layer is built inside forward, so it is new and random on every call.",
-            location=strays[0]["location"],
-            tensors=len(strays),
-            values=values,
-        )
 
 
 def not_updated(evidence: Evidence) -> Iterator[Finding]:

@@ -32,4 +32,5 @@ def run(arguments: argparse.Namespace) -> int:
             write_atomically(path, (files(__package__) / "templates" / template).read_text("utf-8"))
             print(f"Wrote {path}")
     print("Next: run pytest --modelhealth, then put your own model in the test.")
+    print("For the workflow, add 'pytest-modelhealth @ git+URL' to your requirements.txt.")
     return 0

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from pytest_modelhealth.backends.live import LiveLayer, live_layers
-from pytest_modelhealth.backends.torch.unpacking import to_array
+from pytest_modelhealth.backends.tensors.unpacking import to_array
 from pytest_modelhealth.dump.names import glob_matches
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.health.health import Health

@@ -47,6 +47,20 @@ def class_id(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 
 
+def base_named(value: object, *class_ids: str) -> type | None:
+    """The class of that name that the value is an instance of, with no library imported.
+
+    A name also holds where a library was imported twice, as pytester can bring about.
+    """
+    return next((cls for cls in type(value).__mro__ if class_id(cls) in class_ids), None)
+
+
+def rank_names(ranks: Sequence[int], total: int) -> str:
+    """Such as "ranks 0, 1 and 6 more", given the first few of `total`."""
+    more = f" and {total - len(ranks):,} more" if total > len(ranks) else ""
+    return f"rank{'s' * (total > 1)} {', '.join(map(str, ranks))}{more}"
+
+
 def glob_matches(glob: str, path: str) -> bool:
     """`*` stays within one segment; `**` spans any number of them, none included."""
     return _compile(glob).fullmatch(f".{path}" if path else "") is not None

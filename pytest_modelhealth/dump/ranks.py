@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_modelhealth.dump.names import ACTIVATIONS
-from pytest_modelhealth.dump.records import Chunk, Header, Record, Tensor
+from pytest_modelhealth.dump.records import Chunk, Header, ReadOnly, Record, Tensor
 from pytest_modelhealth.dump.statistics import (
     COUNT,
     empty_rows,
@@ -19,7 +19,6 @@ from pytest_modelhealth.dump.statistics import (
     pool,
     unscale,
 )
-from pytest_modelhealth.errors import ModelHealthError
 
 if TYPE_CHECKING:
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer
@@ -94,7 +93,7 @@ class _Total:
             self.losses.append(chunk.loss)
 
 
-class _MergedStore:
+class _MergedStore(ReadOnly):
     def __init__(
         self, records: Sequence[Record], header: Header, ids: Sequence[NDArray[np.int64]]
     ) -> None:
@@ -110,12 +109,6 @@ class _MergedStore:
             common.intersection_update(record.store.steps())
         self._steps = sorted(common)
         self._cached = lru_cache(_CACHED_STEPS)(self._merge_step)
-
-    def append(self, header: Header, chunk: Chunk, values: Mapping[int, NDArray[Any]]) -> None:
-        raise ModelHealthError("The merged view of several ranks cannot be written to.")
-
-    def finish(self, header: Header) -> None:
-        """Nothing is buffered."""
 
     def steps(self) -> list[int]:
         return list(self._steps)

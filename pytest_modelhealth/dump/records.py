@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pytest_modelhealth.dump.names import ACTIVATIONS, tensor_name
 from pytest_modelhealth.dump.statistics import Rows, empty_rows, pool
+from pytest_modelhealth.errors import ModelHealthError
 
 
 @dataclass
@@ -101,6 +102,11 @@ class Header:
     sources: dict[str, str] = field(default_factory=dict)  # "file.py:line" -> that line
     revision: int = 0  # raised on each change, so that a store knows when to write it again
 
+    def forget_models(self) -> None:
+        """For a first pass that turns out not to have been training."""
+        for part in (self.nodes, self.parameters, self.tensors, self.probes):
+            part.clear()
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -138,6 +144,16 @@ class Store(Protocol):
     def chunks(self, step: int) -> list[Chunk]: ...
 
     def value(self, tensor: int, step: int) -> NDArray[Any] | None: ...
+
+
+class ReadOnly:
+    """The writing half of a `Store` that has none."""
+
+    def append(self, header: Header, chunk: Chunk, values: Mapping[int, NDArray[Any]]) -> None:
+        raise ModelHealthError("A dump that was opened for reading cannot be written to.")
+
+    def finish(self, header: Header) -> None:
+        """Nothing is buffered."""
 
 
 class MemoryStore:

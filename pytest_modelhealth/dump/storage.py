@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping
@@ -21,9 +20,7 @@ from pytest_modelhealth.dump.disk.arrays import Arrays, read_index
 from pytest_modelhealth.dump.disk.layout import Block, KeptValue, Manifest, Part
 from pytest_modelhealth.dump.records import Chunk, Header
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.files import cannot_write, write_atomically
-
-_DRAFT = re.compile(r"\.[0-9a-f]{12}\.tmp")  # as `write_atomically` names them
+from pytest_modelhealth.files import DRAFT, cannot_write, draft_beside, write_atomically
 
 
 class FolderStore:
@@ -97,7 +94,7 @@ class FolderStore:
         for rank in layout.ranks_in(self._root) if part.rank == 0 else [part.rank]:
             if rank == part.rank or rank >= part.world_size:
                 _remove(self._root / layout.part_name(rank))
-        draft = _draft_beside(self._folder)
+        draft = draft_beside(self._folder)
         draft.mkdir()
         for name in (layout.INDEX, layout.STATISTICS, layout.VALUES):
             (draft / name).touch()
@@ -149,7 +146,7 @@ def _bytes(array: Any, dtype: str) -> bytes:
 def _refuse_other_content(root: Path) -> None:
     if not root.exists():
         return
-    if root.is_dir() and all(_DRAFT.fullmatch(path.name) for path in root.iterdir()):
+    if root.is_dir() and all(DRAFT.fullmatch(path.name) for path in root.iterdir()):
         return
     try:
         with layout.reading(root, layout.MANIFEST) as file:
@@ -163,13 +160,9 @@ def _refuse_other_content(root: Path) -> None:
         )
 
 
-def _draft_beside(path: Path) -> Path:
-    return path.with_name(f".{os.urandom(6).hex()}.tmp")
-
-
 def _remove(path: Path) -> None:
     """Remove a part in one move, so that a kill leaves no half of it. Links are not followed."""
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path.rename(_draft_beside(path)))
+        shutil.rmtree(path.rename(draft_beside(path)))
     else:
         path.unlink(missing_ok=True)

@@ -5,32 +5,25 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
-from inspect import signature
 from typing import Any
 
 import torch
 
-from pytest_modelhealth.backends.devices import current_device, is_available
+from pytest_modelhealth.backends.devices import is_available
 from pytest_modelhealth.backends.job import Job
-from pytest_modelhealth.backends.seeding import seeded
 from pytest_modelhealth.backends.torch.memory import check_fits, memory_guard
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
-from pytest_modelhealth.errors import ArgumentError, MissingDeviceError, ModelHealthError
+from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
 from pytest_modelhealth.exam.hooks import standalone_hook
 from pytest_modelhealth.exam.judging import close_record, conclude, open_record
+from pytest_modelhealth.exam.process_state import prepared
 from pytest_modelhealth.exam.setting import Setting
+from pytest_modelhealth.exam.signatures import check_factory, check_functions
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.spec.config.load import is_config, load_options
-from pytest_modelhealth.spec.config.user_code import importable
 from pytest_modelhealth.spec.options import Options, merged
 
 _PROMISES = {"causal": "causal-leak", "padding_mask": "padding-leak"}
-_CALLED_WITH = {
-    "loss": ("output", "targets"),
-    "compute_loss": ("model", "inputs", "targets"),
-    "optimizer": ("model",),
-    "scheduler": ("optimizer",),
-}
 
 
 def examine(model: Any = None, **options: Any) -> Health:
@@ -68,7 +61,7 @@ def resolve(given: Mapping[str, Any], setting: Setting) -> Options:
             "overrides change the keys of a config, and this model is not given as one. "
             "Pass a config path or mapping as model=, or drop overrides."
         )
-    _check_functions(options)
+    check_functions(options)
     if setting.missing_device != "cpu" and not is_available(options.device):
         raise MissingDeviceError(f"The device {options.device!r} is not available on this machine.")
     return options
@@ -97,8 +90,7 @@ def _warn_of_untested_promises(options: Options, health: Health) -> None:
 def _run_steps(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
     hook = setting.hook
-    device = options.device if is_available(options.device) else "cpu"
-    with importable(options.user_dir, setting.root), current_device(device), seeded(options.seed):
+    with prepared(options, setting.root) as device:
         borrowed = hook.pytest_modelhealth_backend(model=options.model) is not None
         model = options.model if borrowed else _build(options.model)
         backend = hook.pytest_modelhealth_backend(model=model)
@@ -123,43 +115,11 @@ def _build(factory: Any) -> Any:
             f"model={factory!r:.80} is not a model. Pass a factory or class, an instance, "
             "a config path or a config mapping."
         )
-    _require_no_arguments(factory)
+    check_factory(factory)
     with torch.inference_mode(False), memory_guard(factory):
         model = factory()
     check_fits(model)
     return model
-
-
-def _require_no_arguments(factory: Any) -> None:
-    if problem := _misfit(factory, ()):
-        name = getattr(factory, "__name__", "factory")
-        raise ModelHealthError(
-            f"The model's factory is called with no arguments, and {name} is {problem}. "
-            f"Pass model=lambda: {name if name.isidentifier() else 'Model'}(...)."
-        )
-
-
-def _check_functions(options: Options) -> None:
-    for name, arguments in _CALLED_WITH.items():
-        if problem := _misfit(getattr(options, name), arguments):
-            listed = ", ".join(arguments)
-            raise ArgumentError(
-                f"{name} is called as {name}({listed}), which this one does not accept: {problem}. "
-                f"Pass {name}=lambda {listed}: ..."
-            )
-
-
-def _misfit(function: Any, arguments: tuple[str, ...]) -> str | None:
-    """Why the signature refuses these arguments. A decorator may supply some, so its own counts."""
-    try:
-        parameters = signature(function, follow_wrapped=False)
-    except (TypeError, ValueError):
-        return None
-    try:
-        parameters.bind(*arguments)
-    except TypeError as error:
-        return str(error)
-    return None
 
 
 def _with_own_options(model: Any, options: Options, hook: Any) -> Options:

@@ -21,7 +21,7 @@ from pytest_modelhealth.gate.reading import profile_of
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.report.changes import findings_of, rows_of
 from pytest_modelhealth.report.entries import ACCEPT
-from pytest_modelhealth.report.result import GateResult
+from pytest_modelhealth.report.result import NOT_GATED, GateResult
 from pytest_modelhealth.report.words import counted
 from pytest_modelhealth.spec.options import Options
 
@@ -66,7 +66,7 @@ class Gate:
         self._on_rerun = on_rerun
         path, shown = self._baseline.path, self._baseline.shown
         if not path.parent.is_dir():
-            self.result = self._result("not gated", f"To gate it, run {ACCEPT}")
+            self.result = self._result(NOT_GATED, f"To write a baseline, run {ACCEPT}")
         elif not path.exists():
             message = (
                 f"This test has no baseline, and the tests beside it are gated: {shown} is "

@@ -22,7 +22,6 @@ _BUILT_IN = (
     "spec.config.basicts",
     "spec.config.thinc",
     "backends.frameworks",
-    "backends.thinc.wording",
     "backends.torch.lightning",
     "checks.partial",
     "checks.builtin",

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from pytest_modelhealth.checks.evidence import nonfinite_rows
 from pytest_modelhealth.dump.names import ACTIVATIONS, lineage
 from pytest_modelhealth.dump.records import Node, Parameter, Record, Step
-from pytest_modelhealth.dump.statistics import COUNT, SQUARE_SUM, SUM, statistic
+from pytest_modelhealth.dump.statistics import COUNT, SQUARE_SUM, SUM, nonfinite_rows, statistic
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.gate.measures import MEASURES, Band, Bands
 from pytest_modelhealth.gate.profile import Draw, Layer, Profile, Weight

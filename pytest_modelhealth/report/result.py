@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from pytest_modelhealth.dump.records import Record
 
 
+NOT_GATED = "not gated"  # a status
+
+
 class GateResult(TypedDict):
     status: str
     message: str

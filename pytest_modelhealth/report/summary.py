@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pytest_modelhealth.report.findings import headline, note_lines, skipped_lines
-from pytest_modelhealth.report.result import GateResult, Result, finding_from
+from pytest_modelhealth.report.result import NOT_GATED, GateResult, Result, finding_from
 from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.report.words import counted
 
@@ -36,6 +36,9 @@ def summary_lines(tests: Mapping[str, tuple[str, Result]], style: Style) -> list
     for test_id, (outcome, result) in sorted(tests.items()):
         label = style.paint(outcome.upper(), _COLOURS.get(outcome, "yellow"))
         lines += [f"{label} {style.plain(test_id)}", *_details(result, style)]
+    gates = [gate for _, result in tests.values() if (gate := result["gate"])]
+    if ungated := [gate for gate in gates if gate["status"] == NOT_GATED]:
+        lines += style.wrap(f"{counted(len(ungated), 'model')} not gated. {ungated[0]['message']}")
     unhealthy = sum(bool(result["findings"]) for _, result in tests.values())
     tally = f"{len(tests) - unhealthy:,} with no finding, {unhealthy:,} with findings"
     return [*lines, f"{counted(len(tests), 'model')} examined: {tally}."]
@@ -59,9 +62,11 @@ def _details(result: Result, style: Style) -> list[str]:
     inner = replace(style, width=style.width - 2)
     findings = result["findings"]
     shown = findings[: style.cap(_FINDINGS)]
-    lines = inner.wrap(describe(result))
-    if gate := result["gate"]:
-        lines += inner.wrap(gate_line(gate))
+    gate = result["gate"]
+    if gate and gate["status"] == NOT_GATED:  # the advice follows once, for all
+        lines = inner.wrap(f"{describe(result)}, {NOT_GATED}")
+    else:
+        lines = inner.wrap(describe(result)) + (inner.wrap(gate_line(gate)) if gate else [])
     lines += [line for one in shown for line in inner.wrap(headline(finding_from(one)))]
     if rest := len(findings) - len(shown):
         lines.append(f"{counted(rest, 'more finding')}; {style.see_all}.")

@@ -47,10 +47,6 @@ class Options:
     keep: Any = None
     tolerance: float | Mapping[str, float] | None = None
 
-    def wants(self, *kinds: str) -> bool:
-        """Whether any of these kinds of check runs."""
-        return self.checks is None or any(kind in self.checks for kind in kinds)
-
 
 NAMES = tuple(field.name for field in fields(Options))
 

@@ -9,21 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pytest_modelhealth.errors import ArgumentError, did_you_mean
+from pytest_modelhealth.spec.fields import Fields
 
-IGNORED = -100  # the label that cross-entropy skips
 EDGES = ("padded-row", "zeros", "repeated-rows", "large", "last-id", "no-edges")
 
 Convert = Callable[[Any], Any]  # from a numpy array to a framework's tensor
-
-
-class Fields(dict[str, Any]):
-    """Drawn values under their customary names, which a run fits to the model's `forward`.
-
-    `targets` is what a loss should compare the output with, or None. For next-token labels it is
-    already shifted, while the key `labels` is not, because Hugging Face models shift by themselves.
-    """
-
-    targets: Any = None
 
 
 @dataclass(frozen=True, repr=False)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from pytest_modelhealth.spec.recipes import IGNORED, Fields, Recipe
+from pytest_modelhealth.spec.fields import IGNORED, Fields
 from pytest_modelhealth.spec.sentences import sentences
 from pytest_modelhealth.spec.tokenizing import tokenized
+
+if TYPE_CHECKING:
+    from pytest_modelhealth.spec.recipes import Recipe
 
 LARGE = 100.0  # past where exp() overflows in float32, yet within float16
 

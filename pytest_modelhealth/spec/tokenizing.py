@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_modelhealth.errors import ModelHealthError, import_extra
-from pytest_modelhealth.spec.recipes import Fields
+from pytest_modelhealth.errors import ModelHealthError, first_line, import_extra
+from pytest_modelhealth.spec.fields import Fields
 
 
 def tokenized(texts: list[str], tokenizer: Any, max_length: int | None) -> tuple[Fields, int]:
@@ -42,9 +42,8 @@ def _pretrained(name: str) -> Any:
     try:
         return transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise ModelHealthError(
-            f"synthetic.docs: the tokenizer {name!r} does not load: {reason} "
+            f"synthetic.docs: the tokenizer {name!r} does not load: {first_line(error)} "
             "Check the name, or pass a tokenizer object or a local folder."
         ) from None
 

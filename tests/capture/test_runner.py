@@ -164,7 +164,7 @@ def test_an_error_in_the_model_keeps_its_traceback_and_names_the_layer():
         ({"overrides": {"width": 3}}, "keys of a config"),
         ({"keep": "aa"}, "matches no layer. Did you mean 'a'"),
         ({"optimizer": lambda model: [sgd(model)]}, "one torch optimizer"),
-        ({"compute_loss": lambda model, x, _: model(x)}, r"scalar tensor, not shape \(12, 3\)"),
+        ({"compute_loss": lambda model, x, _: model(x)}, r"compute_loss.*shape \[12, 3\]"),
     ],
 )
 def test_bad_input_names_the_cause(options, message):

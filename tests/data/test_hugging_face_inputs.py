@@ -81,7 +81,7 @@ def test_inferred_inputs_bring_the_models_own_loss(build, arguments):
 def test_a_model_with_no_head_is_trained_on_random_targets():
     run = fed(hf.T5Model(hf.T5Config(**SEQ2SEQ)))
     assert list(run.batch.kwargs) == ["input_ids", "decoder_input_ids"]
-    assert run.feed.synthetic_targets
+    assert "random targets" in run.inferred["loss"]
 
 
 def test_a_promise_about_padding_brings_a_padded_batch():

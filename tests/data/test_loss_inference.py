@@ -33,7 +33,7 @@ def run(finish=lambda logits: logits, **options):
 def test_the_models_own_loss_comes_first(finish):
     result = run(finish, targets=LABELS)
     assert result.loss == result.logits.mean()
-    assert not result.feed.synthetic_targets
+    assert "targets" not in result.inferred
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_float_targets_never_broadcast():
 
 def test_random_targets_stay_fixed_and_train_through_a_softmax():
     result = run(lambda y: y.softmax(-1))
-    assert result.feed.synthetic_targets
+    assert "targets" in result.inferred
     assert result.feed.loss(result.output, result.batch) == result.loss
     assert torch.autograd.grad(result.loss, result.output)[0].std() > 1e-3
     other_seed = run(lambda y: y.softmax(-1), seed=1)

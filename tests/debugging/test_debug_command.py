@@ -153,7 +153,7 @@ def test_init_writes_a_project_that_passes_and_overwrites_nothing(pytester, caps
     workflow = pytester.path / ".github" / "workflows" / "modelhealth.yml"
     steps = yaml.safe_load(workflow.read_text())["jobs"]["modelhealth"]["steps"]
     assert "pytest --modelhealth" in steps[-1]["run"]
-
+    assert "install pytest-modelhealth" not in workflow.read_text()  # that name is not ours on PyPI
     launch.write_text("mine")
     workflow.unlink()
     assert main(["init"]) == 0

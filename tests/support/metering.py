@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pytest_modelhealth.backends import kernel
-from pytest_modelhealth.backends.torch.meter import Meter
+from pytest_modelhealth.backends.tensors.meter import Meter
 from pytest_modelhealth.dump.statistics import ABS_SUM, MIN, SUM, measure_array
 
 needs_kernel = pytest.mark.skipif(kernel.load() is None, reason="the C kernel is not in use")

@@ -11,14 +11,15 @@ import torch
 from thinc.api import Ragged
 
 from pytest_modelhealth.backends.seeding import seeded
+from pytest_modelhealth.backends.tensors.unpacking import to_array
 from pytest_modelhealth.backends.thinc.documents import as_docs, give_vectors
 from pytest_modelhealth.backends.thinc.paths import stock_module
 from pytest_modelhealth.backends.thinc.state import is_initialised, preserved
 from pytest_modelhealth.backends.thinc.values import copied
-from pytest_modelhealth.backends.torch.unpacking import to_array
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec import synthetic
-from pytest_modelhealth.spec.recipes import Fields, draw_all
+from pytest_modelhealth.spec.fields import Fields
+from pytest_modelhealth.spec.recipes import draw_all
 
 ROWS = 32
 LENGTHS = (9, 5, 12, 6)

@@ -10,9 +10,9 @@ from typing import Any
 from thinc.api import to_numpy
 
 from pytest_modelhealth.backends.locations import Locator
+from pytest_modelhealth.backends.tensors.unpacking import to_array
 from pytest_modelhealth.backends.thinc.paths import kind_of, named_layers, stock_module
 from pytest_modelhealth.backends.thinc.values import Array, as_tensor
-from pytest_modelhealth.backends.torch.unpacking import to_array
 from pytest_modelhealth.dump.names import class_id, join
 from pytest_modelhealth.dump.records import Header, Node, Parameter
 

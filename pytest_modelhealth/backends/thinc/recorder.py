@@ -1,4 +1,4 @@
-"""Records a Thinc model, step by step, with the torch backend's ledger and meter."""
+"""Records a Thinc model, step by step."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from typing import Any
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.locations import say_where
 from pytest_modelhealth.backends.selection import require_match, selected
+from pytest_modelhealth.backends.tensors.ledger import Ledger
 from pytest_modelhealth.backends.thinc.intercept import Backprop, listening
 from pytest_modelhealth.backends.thinc.layout import Layer, Layout, Weight
 from pytest_modelhealth.backends.thinc.values import Array, arrays_in, as_tensor, floats_in
-from pytest_modelhealth.backends.torch.ledger import Ledger
 from pytest_modelhealth.dump.names import lineage
 from pytest_modelhealth.dump.records import Chunk, Record
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from thinc.api import Adam, Optimizer, registry
 
+from pytest_modelhealth.backends.job import DEFAULT_RATE, note_default_optimizer
 from pytest_modelhealth.backends.thinc.layout import Layout, WrappedParam
 from pytest_modelhealth.backends.thinc.objective import Objective
-from pytest_modelhealth.backends.torch.runner import DEFAULT_RATE
 from pytest_modelhealth.dump.records import Run
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec.config.targets import instantiate, is_call
@@ -20,8 +20,7 @@ from pytest_modelhealth.spec.config.thinc import config_errors
 
 def build_optimizer(option: Any, objective: Objective, run: Run) -> Any:
     if option is None and (optimizer := objective.optimizer()) is None:
-        run.default_optimizer = True
-        run.inferred["optimizer"] = f"Adam at {DEFAULT_RATE:g}"
+        note_default_optimizer(run)
         return Adam(DEFAULT_RATE)
     if option is not None:
         optimizer = _from_option(option, objective.model)

@@ -73,7 +73,7 @@ def shaped_like(value: Any, rows: Array) -> Any:
 
 
 def as_tensor(array: Array) -> torch.Tensor:
-    """A view where possible, so that the torch backend's meter serves here too."""
+    """A view where possible, so that the meter serves here too."""
     if array.dtype.kind == "u":  # spaCy's hashes, on which torch has few operations
         array = array.astype(np.float64)
     return torch.from_numpy(np.require(array, requirements=["C", "W"]))

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from pytest_modelhealth.backends.job import Job
-from pytest_modelhealth.backends.torch.runner import ModelGrew, Objective, Runner
+from pytest_modelhealth.backends.torch.objective import Objective
+from pytest_modelhealth.backends.torch.runner import ModelGrew, Runner
 from pytest_modelhealth.backends.torch.state import ModelState, tensors_of
 
 
@@ -61,8 +62,7 @@ def _train(model: nn.Module, job: Job, state: ModelState | None) -> Runner:
     else:
         with suppress(ModelGrew):
             return attempt(may_grow=True)
-        for part in (header.nodes, header.parameters, header.tensors, header.probes):
-            part.clear()
+        header.forget_models()
     header.run.inferred["set-up"] = "one forward pass before the optimizer, to make parameters"
     return attempt(may_grow=False)
 

@@ -16,10 +16,11 @@ from pytest_modelhealth.backends.torch.inference.inputs import infer_inputs
 from pytest_modelhealth.backends.torch.inference.losses import InferredLoss, scalar_loss
 from pytest_modelhealth.backends.torch.inference.placing import Placer
 from pytest_modelhealth.backends.torch.inference.user_loss import UserLoss
-from pytest_modelhealth.backends.torch.trees import map_tensors
+from pytest_modelhealth.backends.torch.trees import copied
 from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.spec.fields import Fields
 from pytest_modelhealth.spec.options import Options
-from pytest_modelhealth.spec.recipes import Fields, recipes_in
+from pytest_modelhealth.spec.recipes import recipes_in
 
 
 @dataclass(frozen=True)
@@ -72,19 +73,14 @@ class Feed:
         if options.compute_loss is None:
             self._forward.check(self._batches[0].args, self._batches[0].kwargs)
 
-    @property
-    def synthetic_targets(self) -> bool:
-        """Whether the loss is measured against targets made up here. Known after `loss`."""
-        return self._loss.synthetic_targets
-
     def batch(self, index: int) -> Batch:
         """Micro-batch `index` of the run, as tensors that nobody else holds."""
         index = 0 if self.same_batch else index
         while len(self._batches) <= index:
             self._batches.append(next(self._source))
         kept = self._batches[index]
-        args, kwargs = _fresh((kept.args, kept.kwargs))
-        return replace(kept.with_arguments(args, kwargs), targets=_fresh(kept.targets))
+        args, kwargs = copied((kept.args, kept.kwargs))
+        return replace(kept.with_arguments(args, kwargs), targets=copied(kept.targets))
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         return model(*batch.args, **batch.kwargs)
@@ -164,15 +160,3 @@ class Feed:
         inputs = {**batch.kwargs, **extra} if isinstance(batch.inputs, Mapping) else batch.inputs
         targets = extra.get("labels") if batch.targets is None else batch.targets
         return Batch(batch.args, {**batch.kwargs, **extra}, targets, inputs)
-
-
-def _fresh(value: Any) -> Any:
-    """Clones, in which a tensor that stood in two places still does."""
-    clones: dict[int, Tensor] = {}
-
-    def clone(tensor: Tensor) -> Tensor:
-        if id(tensor) not in clones:
-            clones[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        return clones[id(tensor)]
-
-    return map_tensors(clone, value)

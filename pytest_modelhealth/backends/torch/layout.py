@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from pytest_modelhealth.backends.locations import Locator
-from pytest_modelhealth.backends.torch.unpacking import dtype_name, local
+from pytest_modelhealth.backends.tensors.unpacking import dtype_name, local
 from pytest_modelhealth.dump.names import class_id, join
 from pytest_modelhealth.dump.records import Header, Node, Parameter
 

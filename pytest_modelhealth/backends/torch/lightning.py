@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from pytest_modelhealth.dump.names import base_named
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.hookspecs import hookimpl
 from pytest_modelhealth.spec.config.arguments import parameters_of
@@ -163,11 +163,8 @@ def _scheduler_of(schedule: Any) -> Any:
 
 
 def _lightning_base(model: object) -> type | None:
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        base: type | None = getattr(sys.modules.get(package), "LightningModule", None)
-        if base is not None and isinstance(model, base):
-            return base
-    return None
+    packages = ("lightning.pytorch", "pytorch_lightning")
+    return base_named(model, *(f"{one}.core.module.LightningModule" for one in packages))
 
 
 def _defines(model: object, base: type, method: str) -> bool:

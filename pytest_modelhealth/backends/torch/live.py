@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import nn
 
 from pytest_modelhealth.backends.locations import Locator
+from pytest_modelhealth.backends.tensors.unpacking import to_array
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
-from pytest_modelhealth.backends.torch.unpacking import to_array
 from pytest_modelhealth.dump.records import Header
 from pytest_modelhealth.errors import ModelHealthError
 

@@ -17,9 +17,9 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from pytest_modelhealth.backends.seeding import seeded
+from pytest_modelhealth.backends.tensors.unpacking import PLAIN
 from pytest_modelhealth.backends.torch.memory_limit import VARIABLE, Limit, in_units, memory_limit
 from pytest_modelhealth.backends.torch.state import tensors_of
-from pytest_modelhealth.backends.torch.unpacking import PLAIN
 from pytest_modelhealth.errors import ModelHealthError
 
 # Up to this many bytes a model is simply built. Past it, it is first sized on the meta device.

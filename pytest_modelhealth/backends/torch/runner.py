@@ -4,62 +4,31 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from pytest_modelhealth.backends.job import Job
+from pytest_modelhealth.backends.job import DEFAULT_RATE, Job, note_default_optimizer
 from pytest_modelhealth.backends.locations import Locator, starts_user_code
 from pytest_modelhealth.backends.seeding import RandomState
 from pytest_modelhealth.backends.selection import require_match
-from pytest_modelhealth.backends.torch.feeding import Feed
+from pytest_modelhealth.backends.torch.capture.recorder import Recorder
 from pytest_modelhealth.backends.torch.layout import Layout
+from pytest_modelhealth.backends.torch.objective import Objective
+from pytest_modelhealth.backends.torch.overflow import may_retry
 from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay
-from pytest_modelhealth.backends.torch.recorder import Recorder
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec.config.optimizers import optimizer_factory, scheduler_factory
 from pytest_modelhealth.spec.recipes import recipes_in
 
 starts_user_code(__file__)
 
-DEFAULT_RATE = 1e-3
-# The scaler starts at 65,536 and halves on each overflow. Below this, the fault is the model's.
-SMALLEST_LOSS_SCALE = 2.0**-4
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
 
 class ModelGrew(Exception):
     """The first forward pass made parameters, so it was the set-up pass: start again."""
-
-
-class Objective:
-    """The forward pass and the loss of each micro-batch."""
-
-    def __init__(self, model: nn.Module, job: Job) -> None:
-        self.model = model
-        self._options = job.options
-        self._device = torch.device(job.record.header.run.device)
-        self.feed = Feed(model, job.options, self._device, job.record.header.run.inferred)
-
-    def autocast(self) -> AbstractContextManager[Any]:
-        if self._options.precision is None:
-            return nullcontext()
-        return torch.autocast(self._device.type, _AUTOCAST[self._options.precision])
-
-    def loss(self, batch: Any) -> torch.Tensor:
-        __tracebackhide__ = True
-        with self.autocast():
-            if self._options.compute_loss is None:
-                return self.feed.loss(self.feed.forward(self.model, batch), batch)
-            loss = self._options.compute_loss(self.model, batch.inputs, batch.targets)
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
-            raise ModelHealthError(f"compute_loss must return a scalar tensor, not {got:.80}.")
-        return loss
 
 
 class Runner:
@@ -127,8 +96,7 @@ class Runner:
                 "The model has no trainable parameter, so there is no step to take. "
                 "Unfreeze one, and keep layers in nn.ModuleList rather than in a plain list."
             )
-        run.default_optimizer = True
-        run.inferred["optimizer"] = f"Adam at {DEFAULT_RATE:g}"
+        note_default_optimizer(run)
         return torch.optim.Adam(trainable, lr=DEFAULT_RATE)
 
     def _step(self, step: int) -> float | None:
@@ -142,7 +110,7 @@ class Runner:
             self.recorder.weights.note_gradients()
             self._update(batches, loss)
             skipped = self._scaler.get_scale() < scale
-            if not skipped or scale <= SMALLEST_LOSS_SCALE or not loss.isfinite():
+            if not (skipped and may_retry(scale, loss)):
                 break
             self.recorder.discard_step()
         if self._scheduler and not skipped:

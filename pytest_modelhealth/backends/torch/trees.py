@@ -40,6 +40,30 @@ def map_tensors(fn: Callable[[Tensor], Any], obj: Any) -> Any:
     return _map(fn, obj, ())
 
 
+def copied(value: Any) -> Any:
+    """Clones outside any graph, in which a tensor that stood in two places still does."""
+    clones: dict[int, Tensor] = {}
+
+    def clone(tensor: Tensor) -> Tensor:
+        if id(tensor) not in clones:
+            clones[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return clones[id(tensor)]
+
+    return map_tensors(clone, value)
+
+
+def field(output: Any, key: str | int) -> Any:
+    """The part of the output under a key, an attribute or an index, or None."""
+    if isinstance(output, Tensor):
+        return None
+    if isinstance(key, str):
+        return output.get(key) if isinstance(output, Mapping) else getattr(output, key, None)
+    if isinstance(output, Mapping):
+        return output[key] if key in output else field(tuple(output.values()), key)
+    is_there = isinstance(output, tuple | list) and -len(output) <= key < len(output)
+    return output[key] if is_there else None
+
+
 def _collect(obj: Any, found: list[Tensor], parents: tuple[int, ...]) -> None:
     container = _container(type(obj))  # type: ignore[arg-type]
     if container is None or id(obj) in parents:
@@ -98,7 +122,7 @@ def _attributes(obj: Any) -> Iterable[tuple[str, Any]]:
 
 
 def _fields(obj: Any) -> list[tuple[str, Any]]:
-    return [(field.name, getattr(obj, field.name, None)) for field in dataclasses.fields(obj)]
+    return [(one.name, getattr(obj, one.name, None)) for one in dataclasses.fields(obj)]
 
 
 def _graph_fields(graph: Any) -> list[tuple[tuple[int, str], Any]]:

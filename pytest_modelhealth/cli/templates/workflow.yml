@@ -18,8 +18,9 @@ jobs:
           python-version: "3.12"
       - name: Install
         run: |
-          python -m pip install pytest-modelhealth
           if [ -f requirements.txt ]; then python -m pip install -r requirements.txt; fi
           if [ -f setup.py ] || grep -qs '^\[project\]' pyproject.toml; then python -m pip install -e .; fi
+          # pytest-modelhealth is not on PyPI, so it is never installed by its name alone.
+          python -c "import pytest_modelhealth" || { echo "Add 'pytest-modelhealth @ git+URL' to requirements.txt."; exit 1; }
       - name: Check the models
         run: python -m pytest --modelhealth -m model_health

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from pytest_modelhealth.dump.disk import layout
 from pytest_modelhealth.dump.disk.layout import Block, KeptValue, Part, reading, require
 from pytest_modelhealth.dump.disk.schema import decode
-from pytest_modelhealth.dump.records import Chunk
+from pytest_modelhealth.dump.records import Chunk, ReadOnly
 from pytest_modelhealth.dump.statistics import WIDTH
 
 _NUMERIC = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
@@ -59,7 +59,7 @@ def _read(file: BinaryIO, start: int, end: int, crc: int, salt: int) -> bytearra
     return data
 
 
-class Arrays:
+class Arrays(ReadOnly):
     """The reading half of a `Store`. It holds the index, and no statistics or values."""
 
     def __init__(self, root: Path, part: Part, index: NDArray[np.int64], tensors: int) -> None:

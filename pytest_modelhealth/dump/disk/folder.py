@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-from numpy.typing import NDArray
 
 from pytest_modelhealth.dump.disk import layout
 from pytest_modelhealth.dump.disk.arrays import Arrays, read_index
 from pytest_modelhealth.dump.disk.layout import Manifest, Part, reading, require
 from pytest_modelhealth.dump.disk.schema import decode
-from pytest_modelhealth.dump.names import ROLES
-from pytest_modelhealth.dump.records import Chunk, Header, Record
+from pytest_modelhealth.dump.names import ROLES, rank_names
+from pytest_modelhealth.dump.records import Header, Record
 from pytest_modelhealth.errors import ModelHealthError
 
 _VERIFIED_ON_OPENING = 32 * 2**20  # bytes; a larger dump is verified piece by piece, as it is read
@@ -28,14 +25,6 @@ _NAMED_RANKS = 8
 class Opened:
     records: list[Record]
     partial: str | None
-
-
-class _SavedStore(Arrays):
-    def append(self, header: Header, chunk: Chunk, values: Mapping[int, NDArray[Any]]) -> None:
-        raise ModelHealthError("A dump that was opened for reading cannot be written to.")
-
-    def finish(self, header: Header) -> None:
-        """Nothing is buffered."""
 
 
 def open_folder(folder: str | os.PathLike[str]) -> Opened:
@@ -51,7 +40,7 @@ def open_folder(folder: str | os.PathLike[str]) -> Opened:
             # The run may be going on. A header read after the index knows all of its tensors.
             _, header = headers.read(root, rank)
             unfinished.append(rank)
-        stores.append(_SavedStore(root, part, index, len(header.tensors)))
+        stores.append(Arrays(root, part, index, len(header.tensors)))
         records.append(Record(header, stores[-1]))
     if not records:
         raise ModelHealthError(f"The dump at {root} holds no rank's part. Record it again.")
@@ -131,14 +120,10 @@ def _describe_gaps(manifest: Manifest, records: list[Record], unfinished: list[i
     missing = [rank for rank in candidates if rank not in present]
     gaps = []
     if missing:
-        gaps.append(f"{_name_ranks(missing, manifest.world_size - len(present))} wrote nothing")
+        named = rank_names(missing[:_NAMED_RANKS], manifest.world_size - len(present))
+        gaps.append(f"{named} wrote nothing")
     if unfinished:
-        who = _name_ranks(unfinished, len(unfinished)) if manifest.world_size > 1 else "the run"
+        named = rank_names(unfinished[:_NAMED_RANKS], len(unfinished))
+        who = named if manifest.world_size > 1 else "the run"
         gaps.append(f"{who} did not finish")
     return f"The dump is partial: {' and '.join(gaps)}." if gaps else None
-
-
-def _name_ranks(ranks: list[int], total: int) -> str:
-    named = ranks[:_NAMED_RANKS]
-    more = f" and {total - len(named):,} more" if total > len(named) else ""
-    return f"rank{'s' * (total > 1)} {', '.join(map(str, named))}{more}"

@@ -19,6 +19,7 @@ from pytest_modelhealth.exam.command.processes import Command, started
 from pytest_modelhealth.exam.judging import conclude
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.spec.config.user_code import existing_folder
 from pytest_modelhealth.spec.options import Options
 
 _SECONDS_TO_UNWIND = 10.0  # for the program's own `finally` clauses, once it is stopped
@@ -28,11 +29,12 @@ def run_command(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
     command, root = _command(options.train), setting.root.resolve()
     limit = patience.time_limit()
+    paths = [] if options.user_dir is None else [existing_folder(options.user_dir, root)]
     with tempfile.TemporaryDirectory(prefix="modelhealth-", ignore_cleanup_errors=True) as scratch:
         exchange = Exchange(Path(scratch))
         folder = Path(os.path.realpath(setting.dump_to or exchange.folder / "dump"))
         exchange.write_order(Order(options, root, folder))
-        with started(command, exchange, root, _import_paths(options, root)) as process:
+        with started(command, exchange, root, paths) as process:
             has_hung = not _follow(process, exchange, limit)
             status, output = process.poll(), failures.end_of(exchange.output)
         if refusal := next((one.refusal for one in exchange.outcomes() if one.refusal), None):
@@ -61,18 +63,6 @@ def _command(train: object) -> Command:
         )
     command = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in words]
     return [sys.executable, *command] if command[0].endswith(".py") else command
-
-
-def _import_paths(options: Options, root: Path) -> list[Path]:
-    if options.user_dir is None:
-        return []
-    folder = root / os.path.expanduser(options.user_dir)
-    if not folder.is_dir():
-        raise ModelHealthError(
-            f"user_dir {os.fspath(options.user_dir)!r} is not a folder. "
-            f"Relative paths start at {root}."
-        )
-    return [folder]
 
 
 def _follow(process: subprocess.Popen[bytes], exchange: Exchange, limit: float) -> bool:

@@ -1,0 +1,1 @@
+"""From a config file or mapping to options, with a loader for each format."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.text import MAX_DEPTH, TOO_DEEP, error_at, syntax_error
+from pytest_modelhealth.spec.config.text import MAX_DEPTH, TOO_DEEP, error_at, line_of, syntax_error
 from pytest_modelhealth.spec.config.tree import check_size
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
@@ -43,7 +43,7 @@ def _toml(text: str, name: str) -> Any:
 
     # The parser's cost grows with the square of a dotted key's length.
     if deep := _TOML_DEEP_KEY.search(text):
-        raise error_at(name, _line_of(text, deep.start()), TOO_DEEP)
+        raise error_at(name, line_of(text, deep.start()), TOO_DEEP)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -61,13 +61,13 @@ def _json(text: str, name: str) -> Any:
         if token[0] in "[{":
             keys.append(set())
             if len(keys) > MAX_DEPTH:
-                raise error_at(name, _line_of(text, token.start()), TOO_DEEP)
+                raise error_at(name, line_of(text, token.start()), TOO_DEEP)
         elif token[0] in "]}":
             del keys[-1:]
         elif token[2] and keys:
             if token[1] in keys[-1]:
                 problem = f"duplicate key {token[1]}. Keep one of the two."
-                raise error_at(name, _line_of(text, token.start()), problem)
+                raise error_at(name, line_of(text, token.start()), problem)
             keys[-1].add(token[1])
         return token[0] if token[1] else token[0].replace("_", "")
 
@@ -81,10 +81,6 @@ def _yaml(text: str, name: str) -> Any:
     from pytest_modelhealth.spec.config.yaml_format import parse_yaml
 
     return parse_yaml(text, name)
-
-
-def _line_of(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
 
 
 PARSERS: dict[str, Callable[[str, str], Any]] = {

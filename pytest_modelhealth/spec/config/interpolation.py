@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_modelhealth.errors import ModelHealthError, import_extra
+from pytest_modelhealth.errors import ModelHealthError, first_line, import_extra
 from pytest_modelhealth.spec.config.tree import Unclear, key_path, map_leaves
 
 
@@ -48,7 +48,7 @@ def resolved(config: Any, name: str) -> Any:
         except omegaconf.MissingMandatoryValue:
             return Unclear.because("???", f"{where} is ???. Give it a value with overrides.")
         except omegaconf.errors.OmegaConfBaseException as error:
-            cause = str(error).partition("\n")[0]
+            cause = first_line(error)
             return Unclear.because("unresolved", f"{where} cannot be resolved: {cause}")
 
     return convert(config, f"{name}: ", ())

@@ -10,7 +10,7 @@ from pytest_modelhealth.hookspecs import hookimpl
 from pytest_modelhealth.spec.config.option_file import load_option_file
 from pytest_modelhealth.spec.config.source import ConfigSource
 from pytest_modelhealth.spec.config.targets import instantiate, is_call, target_of
-from pytest_modelhealth.spec.config.tree import children, clear, key_path
+from pytest_modelhealth.spec.config.tree import clear, key_path, nodes_where
 
 
 @hookimpl(trylast=True)
@@ -23,7 +23,7 @@ def pytest_modelhealth_load_config(source: ConfigSource) -> Mapping[str, Any] | 
 
 
 def model_factory(data: Mapping[str, Any], source: ConfigSource, where: str) -> Callable[[], Any]:
-    calls = _calls_in(data, "")
+    calls = nodes_where(is_call, data)
     key = _model_key(data, calls, source)
     node, where = {**calls[key], "_partial_": False}, key_path(where, key)
     target_of(node, where)
@@ -49,10 +49,3 @@ def _model_key(data: Mapping[str, Any], calls: Mapping[str, Any], source: Config
         f"{source.name} names no model: it needs a _target_ (or a class_path) under 'model' "
         f"or at the top level.{listed}"
     )
-
-
-def _calls_in(node: Any, where: str) -> dict[str, Any]:
-    calls = {where: node} if is_call(node) else {}
-    for key, child in children(node):
-        calls.update(_calls_in(child, key_path(where, key)))
-    return calls

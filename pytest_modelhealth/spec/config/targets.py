@@ -10,7 +10,7 @@ from inspect import Parameter
 from types import ModuleType
 from typing import Any, get_args
 
-from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
+from pytest_modelhealth.errors import ArgumentError, ModelHealthError, add_note, did_you_mean
 from pytest_modelhealth.spec.config.arguments import (
     as_declared,
     check_arguments,
@@ -120,7 +120,7 @@ def _made(target: Callable[..., Any], args: list[Any], keywords: dict[str, Any],
         for key in keywords.keys() - parameters_of(target) if isinstance(error, TypeError) else ():
             if f"unexpected keyword argument {key!r}" in str(error):
                 raise unknown_argument(target, key, where) from error
-        error.__dict__.setdefault("__notes__", []).append(f"While building {where.rstrip(': ')}")
+        add_note(error, f"While building {where.rstrip(': ')}")
         raise
 
 

@@ -49,6 +49,10 @@ def read_text(path: Path, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def line_of(text: str, position: int) -> int:
+    return text.count("\n", 0, position) + 1
+
+
 def error_at(name: str, line: int, problem: str) -> ModelHealthError:
     return ModelHealthError(f"{name}, line {line}: {problem}")
 

@@ -12,8 +12,8 @@ from pytest_modelhealth.errors import ModelHealthError, did_you_mean, import_ext
 from pytest_modelhealth.hookspecs import hookimpl
 from pytest_modelhealth.spec.config.overrides import overridden
 from pytest_modelhealth.spec.config.source import ConfigSource
-from pytest_modelhealth.spec.config.text import MAX_DEPTH, TOO_DEEP, error_at, syntax_error
-from pytest_modelhealth.spec.config.tree import check_size, children, clear, map_leaves
+from pytest_modelhealth.spec.config.text import MAX_DEPTH, TOO_DEEP, error_at, line_of, syntax_error
+from pytest_modelhealth.spec.config.tree import check_size, clear, map_leaves, nodes_where
 
 
 @hookimpl
@@ -29,9 +29,9 @@ def pytest_modelhealth_load_config(source: ConfigSource) -> Mapping[str, Any] | 
     if "nlp" in config:
         return {"model": _pipeline_factory(config, source)}
     key = source.component or "model"
-    block = _blocks(config, "").get(key)
-    if block is None:
-        known = ", ".join(list(_blocks(config, ""))[:12])
+    blocks = nodes_where(_is_call, config)
+    if (block := blocks.get(key)) is None:
+        known = ", ".join(list(blocks)[:12])
         raise ModelHealthError(
             f"{source.name} has no [nlp] section, and no [{key}] with a key such as @layers."
             + (f" With component=, pick one of: {known}." if known else "")
@@ -86,7 +86,7 @@ def _parsed(thinc: Any, source: ConfigSource) -> Any:
     if not text.strip():
         raise ModelHealthError(f"{name} is empty. It needs a [model] or an [nlp] section.")
     if deep := re.search(rf"^\s*\[([^].\n]*\.){{{MAX_DEPTH}}}", text, re.MULTILINE):
-        raise error_at(name, text.count("\n", 0, deep.end()) + 1, TOO_DEEP)
+        raise error_at(name, line_of(text, deep.end()), TOO_DEEP)
     try:
         # confection would report these without the line, or not as its own errors.
         parser = configparser.ConfigParser(interpolation=None)
@@ -100,7 +100,7 @@ def _parsed(thinc: Any, source: ConfigSource) -> Any:
         what = f"key {error.option!r}" if hasattr(error, "option") else f"[{error.section}]"
         raise error_at(name, error.lineno or 1, f"duplicate {what}. Keep one of the two.") from None
     if comma := re.search(r"^[^#;\n]*=[ \t]*[-+]?\d+,\d+[ \t]*$", text, re.MULTILINE):
-        raise syntax_error(text, name, text.count("\n", 0, comma.start()) + 1, "invalid number")
+        raise syntax_error(text, name, line_of(text, comma.start()), "invalid number")
     with config_errors(name):
         return thinc.Config().from_str(text, interpolate=False)
 
@@ -109,19 +109,11 @@ def _is_call(node: Any) -> bool:
     return isinstance(node, Mapping) and any(str(key).startswith("@") for key in node)
 
 
-def _blocks(node: Any, prefix: str) -> dict[str, Any]:
-    """Each block that calls a registered function, by its dotted key."""
-    found = {prefix: node} if _is_call(node) else {}
-    for key, child in children(node):
-        found |= _blocks(child, f"{prefix}.{key}" if prefix else str(key))
-    return found
-
-
 def _resolved(key: str, block: Mapping[str, Any], source: ConfigSource) -> Any:
     """spaCy's registry holds Thinc's too, but takes seconds to import."""
     __tracebackhide__ = True
     registry = import_extra("thinc.api", "spacy").registry
-    calls = [pair for call in _blocks(block, key).values() for pair in call.items()]
+    calls = [pair for call in nodes_where(_is_call, block).values() for pair in call.items()]
     if not all(registry.has(k[1:], str(v)) for k, v in calls if str(k).startswith("@")):
         registry = import_extra("spacy", "spacy").registry
     with config_errors(source.name):

@@ -43,6 +43,14 @@ def leaves(node: Any) -> Iterator[Any]:
         yield node
 
 
+def nodes_where(is_wanted: Callable[[Any], bool], node: Any, where: str = "") -> dict[str, Any]:
+    """The wanted nodes by their dotted keys, outer ones first."""
+    found = {where: node} if is_wanted(node) else {}
+    for key, child in children(node):
+        found |= nodes_where(is_wanted, child, key_path(where, key))
+    return found
+
+
 def map_leaves(change: Callable[[Any], Any], node: Any) -> Any:
     """A copy of the containers, with each value in them changed."""
     if isinstance(node, Mapping):

@@ -28,7 +28,7 @@ def importable(user_dir: str | os.PathLike[str] | None, root: Path) -> Iterator[
     with ExitStack() as stack:
         stack.enter_context(_on_path(root.resolve(), first=()))
         if user_dir is not None:
-            folder = _existing_folder(user_dir, root)
+            folder = existing_folder(user_dir, root)
             is_package = (folder / "__init__.py").is_file() and folder.name.isidentifier()
             if is_package:
                 stack.enter_context(_on_path(folder.parent, first=[folder.name]))
@@ -38,7 +38,7 @@ def importable(user_dir: str | os.PathLike[str] | None, root: Path) -> Iterator[
         yield
 
 
-def _existing_folder(user_dir: str | os.PathLike[str], root: Path) -> Path:
+def existing_folder(user_dir: str | os.PathLike[str], root: Path) -> Path:
     folder = root / os.path.expanduser(user_dir)
     if not os.path.isdir(folder):
         raise ModelHealthError(

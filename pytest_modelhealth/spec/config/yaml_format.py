@@ -13,6 +13,7 @@ from pytest_modelhealth.spec.config.text import (
     MAX_VALUES,
     TOO_DEEP,
     error_at,
+    line_of,
     syntax_error,
 )
 from pytest_modelhealth.spec.config.tree import Unclear
@@ -52,7 +53,7 @@ class _Composer(_Base):  # type: ignore[misc]
 
 def parse_yaml(text: str, name: str) -> Any:
     if hidden := _NO_BREAK_SPACE.search(text):
-        raise syntax_error(text, name, text.count("\n", 0, hidden.end()) + 1, "invalid YAML")
+        raise syntax_error(text, name, line_of(text, hidden.end()), "invalid YAML")
     try:
         _check_expansion(text, name)
         node = yaml.compose(text, _Composer)

@@ -11,6 +11,7 @@ import numpy as np
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.probing import DOUBTFUL_SPREAD, ROUNDING, CannotProbe
 from pytest_modelhealth.backends.seeding import RandomState, reseed
+from pytest_modelhealth.backends.tensors.differences import relative_change, relative_spread
 from pytest_modelhealth.backends.thinc.intercept import Backprop, listening
 from pytest_modelhealth.backends.thinc.layout import Layer
 from pytest_modelhealth.backends.thinc.paths import stock_module
@@ -21,7 +22,6 @@ from pytest_modelhealth.backends.thinc.probes.variants import (
     others_replaced,
 )
 from pytest_modelhealth.backends.thinc.values import Array, arrays_in, as_tensor, copied, floats_in
-from pytest_modelhealth.backends.torch.probes.trace import relative_change
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.spec.options import Options
 
@@ -147,10 +147,8 @@ def _whole(value: Any) -> Array:
 
 
 def _spread(value: Any) -> float:
-    rows = _whole(value).astype(np.float64)
-    if len(rows) < 2:
-        return 1.0
-    return float(np.linalg.norm(rows - np.roll(rows, 1, 0)) / (np.linalg.norm(rows) + 1e-300))
+    rows = as_tensor(_whole(value))
+    return relative_spread(rows, rows.roll(1, 0)) if len(rows) > 1 else 1.0
 
 
 def _origin(

@@ -1,4 +1,4 @@
-"""Backward passes that show why a gradient is missing or faint, and which units are copies."""
+"""Backward passes that show why a gradient is missing or faint."""
 
 from __future__ import annotations
 
@@ -14,13 +14,12 @@ from pytest_modelhealth.backends.thinc.intercept import listening
 from pytest_modelhealth.backends.thinc.layout import Layer, Weight, WrappedParam
 from pytest_modelhealth.backends.thinc.paths import stock_module
 from pytest_modelhealth.backends.thinc.probes.subject import Subject, switch_on
-from pytest_modelhealth.backends.thinc.values import Array, as_tensor, floats_in, map_floats
-from pytest_modelhealth.backends.torch.probes.symmetry import DOUBTFUL_SHARE, Copies
+from pytest_modelhealth.backends.thinc.values import floats_in, map_floats
 from pytest_modelhealth.dump.names import is_under, lineage
 
 
 @dataclass
-class _Backward:
+class Backward:
     """What each layer's backprop got and gave in one pass."""
 
     squares: dict[str, float] = field(default_factory=lambda: defaultdict(float))  # of its dY
@@ -28,9 +27,9 @@ class _Backward:
     read_floats: set[Layer] = field(default_factory=set)
 
 
-def _backward(subject: Subject, push: Callable[[Any], Any] | None = None) -> _Backward:
+def traced_backward(subject: Subject, push: Callable[[Any], Any] | None = None) -> Backward:
     """`push` changes the gradient that the loss hands to the model."""
-    seen, depth = _Backward(), 0
+    seen, depth = Backward(), 0
 
     def listener(call: Call) -> Call:
         def watched(model: Any, X: Any, is_train: bool) -> Any:
@@ -77,7 +76,7 @@ def explain_idle(subject: Subject, idle: list[Weight]) -> None:
     asleep = set(subject.dormant)
     with subject.trial():
         while True:
-            seen = _backward(subject)
+            seen = traced_backward(subject)
             for weight in filter(has_gradient, idle):
                 subject.note("idle", parameter=weight.name, woken_by="further steps")
             idle = [weight for weight in idle if not has_gradient(weight)]
@@ -90,7 +89,7 @@ def explain_idle(subject: Subject, idle: list[Weight]) -> None:
             subject.note("idle", parameter=weight.name, **_obstacle(subject, weight, seen))
 
 
-def _obstacle(subject: Subject, weight: Weight, seen: _Backward) -> dict[str, Any]:
+def _obstacle(subject: Subject, weight: Weight, seen: Backward) -> dict[str, Any]:
     nodes, owner = subject.layout.header.nodes, weight.owner
 
     def site(path: str, operation: str) -> dict[str, Any]:
@@ -127,41 +126,5 @@ def _downstream(subject: Subject, path: str) -> set[str]:
 def measure_awake_gradients(subject: Subject) -> None:
     with subject.trial():
         switch_on(subject.dormant)
-        squares = _backward(subject).squares
+        squares = traced_backward(subject).squares
     subject.note("awake_gradients", norms={name: total**0.5 for name, total in squares.items()})
-
-
-def measure_symmetry(subject: Subject, candidates: list[Weight]) -> list[Weight]:
-    """Push on the output at random. Returns the candidates that this did not settle."""
-    alike = {weight: copies for weight in candidates if (copies := _copies(weight))}
-    unsettled = []
-    if not alike:
-        return []
-    generator = np.random.default_rng(subject.seed)
-    with subject.trial():
-        seen = _backward(subject, lambda dY: dY * 0 + generator.normal(size=dY.shape).astype("f"))
-        for weight, copies in alike.items():
-            if weight.owner not in seen.read_floats:
-                continue  # a lookup table's rows are entries, not units
-            if (gradient := weight.param.gradient()) is None or not gradient.any():
-                unsettled.append(weight)
-                continue
-            same = copies.matching(as_tensor(weight.value())) & copies.matching(as_tensor(gradient))
-            counts = {"active": int(_units(gradient).any(1).sum()), "units": len(gradient)}
-            subject.note("symmetry", parameter=weight.name, copies=int(same.sum()), **counts)
-    return unsettled
-
-
-def _copies(weight: Weight) -> Copies | None:
-    if len(weight.info.shape) < 2:
-        return None
-    first: dict[bytes, int] = {}
-    rows = _units(weight.value())
-    twins = [first.setdefault(row.tobytes(), index) for index, row in enumerate(rows)]
-    if len(first) > (1 - DOUBTFUL_SHARE / 2) * len(rows):
-        return None
-    return Copies(weight, 0, as_tensor(np.array(twins)))  # type: ignore[arg-type]
-
-
-def _units(array: Array) -> Array:
-    return array.reshape(len(array), -1)

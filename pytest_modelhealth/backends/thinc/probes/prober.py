@@ -16,6 +16,7 @@ from pytest_modelhealth.backends.thinc.objective import Objective
 from pytest_modelhealth.backends.thinc.probes import gradients
 from pytest_modelhealth.backends.thinc.probes.evaluation import Evaluation
 from pytest_modelhealth.backends.thinc.probes.subject import Subject
+from pytest_modelhealth.backends.thinc.probes.symmetry import measure_symmetry
 from pytest_modelhealth.backends.thinc.probes.units import Units
 from pytest_modelhealth.backends.thinc.probes.watcher import Watcher
 from pytest_modelhealth.backends.thinc.values import floats_in
@@ -89,7 +90,7 @@ class Prober:
     def _probe_symmetry(self) -> None:
         if self._subject.wants("symmetric-init"):
             with self._subject.measuring("symmetric-init"):
-                self._may_be_copies = gradients.measure_symmetry(self._subject, self._may_be_copies)
+                self._may_be_copies = measure_symmetry(self._subject, self._may_be_copies)
 
     def _note_batch(self) -> None:
         arrays = floats_in(self._objective.inputs)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_modelhealth.backends.probing import FLAT_BEYOND, OFF_BELOW, ONE_HOT
+from pytest_modelhealth.backends.probing import FLAT_BEYOND, OFF_BELOW, ONE_HOT, peak_facts
 from pytest_modelhealth.backends.thinc.layout import Layout
 from pytest_modelhealth.backends.thinc.probes.watcher import Watcher
 from pytest_modelhealth.backends.thinc.values import Array, floats_in
@@ -88,8 +88,7 @@ class Units:
 def _summary(function: str, rows: Array) -> dict[str, Any]:
     if function in _RECTIFIERS:
         peaks = rows.max(0) - OFF_BELOW[_RECTIFIERS[function]]
-        spread = {"peak_mean": float(peaks.mean()), "peak_spread": float(peaks.std())}
-        return {"family": "dead", "count": len(rows), "share": float((peaks <= 0).mean()), **spread}
+        return {"family": "dead", "count": len(rows), **peak_facts(peaks.tolist())}
     if function == "softmax":
         largest = 1 / np.exp(rows - rows.max(1, keepdims=True)).sum(1)
         family, flat = "one-hot", (largest > ONE_HOT) & (rows.shape[1] > 1)

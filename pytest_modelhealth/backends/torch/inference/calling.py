@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from pytest_modelhealth.backends.torch.layout import unwrapped
 from pytest_modelhealth.errors import ArgumentError
+from pytest_modelhealth.spec.fields import IGNORED, Fields
 from pytest_modelhealth.spec.options import Options
-from pytest_modelhealth.spec.recipes import IGNORED, Fields
 
 # The names that a `forward` tends to give to each field of a recipe.
 MASK = re.compile(r"mask|pad|valid|keep|^(\w+_)?len(gth)?s?$")
@@ -34,15 +35,11 @@ _STATE = re.compile(r"hidden|state|cache|past|mem|pos|^h\w?$")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The model inside wrappers that only pass arguments on: compiled, parallel or PEFT."""
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    if "_orig_mod" in model._modules:
-        return unwrapped(model.get_submodule("_orig_mod"))
-    if callable(get_base_model := getattr(type(model), "get_base_model", None)):
-        return unwrapped(get_base_model(model))
-    return model
+def called_module(model: nn.Module) -> nn.Module:
+    """The model inside wrappers that only pass arguments on, PEFT's among them."""
+    model = unwrapped(model)
+    get_base_model = getattr(type(model), "get_base_model", None)
+    return called_module(get_base_model(model)) if callable(get_base_model) else model
 
 
 def arguments(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -58,7 +55,7 @@ class Forward:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._signature = _signature(unwrapped(model))
+        self._signature = _signature(called_module(model))
         every = self._signature.parameters.values()
         named = [one for one in every if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
         self.names = [one.name for one in named]

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from pytest_modelhealth.backends.tensors.unpacking import dtype_name
+
 
 @dataclass(frozen=True)
 class Guess:
@@ -25,5 +27,5 @@ def _described(value: Any) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(_described, value))
     if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
     return repr(value)

@@ -18,7 +18,7 @@ from pytest_modelhealth.backends.torch.inference.hf_models import (
     vocabulary,
 )
 from pytest_modelhealth.backends.torch.inference.placing import Placer
-from pytest_modelhealth.backends.torch.inference.trial import Trial
+from pytest_modelhealth.backends.torch.inference.tryouts import Tryout
 from pytest_modelhealth.backends.torch.trees import tensors_in
 from pytest_modelhealth.spec import synthetic
 from pytest_modelhealth.spec.recipes import Recipe
@@ -87,11 +87,11 @@ def _with_images(
     """Text with an image in each row, in the first form that the model takes."""
     if images is None:
         return None
-    trial = Trial(model)
+    tryout = Tryout(model)
     pixels = placer.place(images, "inputs")
     placeholder = setting(pretrained_core(model).config, "image_token_id", "image_token_index")
     candidates = [text]
-    if isinstance(placeholder, int) and (count := _image_tokens(trial, pixels)):
+    if isinstance(placeholder, int) and (count := _image_tokens(tryout, pixels)):
         ids = text["input_ids"]
         marked = {"input_ids": torch.cat([ids.new_full((len(ids), count), placeholder), ids], 1)}
         if "attention_mask" in text:
@@ -102,15 +102,15 @@ def _with_images(
     for candidate in candidates:
         for form in (pixels, pixels[:, None]):  # some take several images a row
             inputs = candidate | {"pixel_values": form}
-            if trial(inputs, len(pixels)).error is None:
+            if tryout(inputs, len(pixels)).error is None:
                 return inputs
     return None
 
 
-def _image_tokens(trial: Trial, pixels: Tensor) -> int:
+def _image_tokens(tryout: Tryout, pixels: Tensor) -> int:
     """How many places in the text one image fills, or 0."""
     for form in (pixels[:1], pixels[:1, None]):
-        with trial.model() as model:
+        with tryout.model() as model:
             try:
                 features = model.get_image_features(form)  # type: ignore[operator]
             except Exception:  # it needs more than pixels, or has no such method

@@ -17,7 +17,7 @@ from pytest_modelhealth.backends.torch.inference.hf_models import (
 from pytest_modelhealth.backends.torch.inference.placing import Placer
 from pytest_modelhealth.backends.torch.trees import tensors_in
 from pytest_modelhealth.spec import synthetic
-from pytest_modelhealth.spec.recipes import IGNORED
+from pytest_modelhealth.spec.fields import IGNORED
 
 _DECODER_LENGTH = 8
 _TRANSCRIPT_LENGTH = 4  # CTC needs fewer labels than frames

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from torch import nn
 
-from pytest_modelhealth.backends.torch.inference.calling import unwrapped
+from pytest_modelhealth.backends.torch.inference.calling import called_module
+from pytest_modelhealth.dump.names import base_named
 
 
 def pretrained_core(model: nn.Module) -> Any:
     """The `PreTrainedModel` that this model is or wraps, or None."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    core = unwrapped(model)
-    return core if isinstance(core, base) else None
+    core = called_module(model)
+    return core if base_named(core, "transformers.modeling_utils.PreTrainedModel") else None
 
 
 def has_head(core: Any, *tasks: str) -> bool:

@@ -11,48 +11,48 @@ from torch import nn
 from pytest_modelhealth.backends.torch.inference.calling import (
     EDGES,
     Forward,
+    called_module,
     fit_fields,
-    unwrapped,
+)
+from pytest_modelhealth.backends.torch.inference.forms import (
+    BATCH,
+    Form,
+    evident_form,
+    forms_for,
 )
 from pytest_modelhealth.backends.torch.inference.guess import Guess
 from pytest_modelhealth.backends.torch.inference.hf_inputs import hf_inputs
-from pytest_modelhealth.backends.torch.inference.layouts import (
-    BATCH,
-    Layout,
-    evident_layout,
-    layouts_for,
-)
 from pytest_modelhealth.backends.torch.inference.placing import Placer
-from pytest_modelhealth.backends.torch.inference.trial import Attempt, Trial
-from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.backends.torch.inference.tryouts import Attempt, Tryout
+from pytest_modelhealth.errors import ModelHealthError, first_line
 from pytest_modelhealth.spec import synthetic
+from pytest_modelhealth.spec.fields import Fields
 from pytest_modelhealth.spec.options import Options
-from pytest_modelhealth.spec.recipes import Fields
 
 _MOST_RESIZED = 3
 
 
 def infer_inputs(model: nn.Module, placer: Placer, options: Options) -> Guess:
     padded = options.padding_mask is not None
-    core, forward = unwrapped(model), Forward(model)
+    core, forward = called_module(model), Forward(model)
     if (guess := hf_inputs(model, placer, padded)) is not None:
         if missing := [name for name in forward.required if name not in guess.inputs]:
             raise _cannot_infer(core, f"it also needs {', '.join(missing)}")
         return guess
     if any(map(EDGES.search, forward.required[1:])) or _passes_messages(core):
         return _graph_guess(core)
-    if options.batch_dim != 1 and (layout := evident_layout(core)) is not None:
-        return Guess(layout.inputs(layout.sizes[0], False))
-    trial = Trial(model)
+    if options.batch_dim != 1 and (form := evident_form(core)) is not None:
+        return Guess(form.inputs(form.sizes[0], False))
+    tryout = Tryout(model)
 
     def attempt(guess: Guess) -> Attempt:
         inputs = placer.place(guess.inputs, "inputs")
         if isinstance(inputs, Fields):
             inputs = fit_fields(inputs, model, options).inputs
-        return trial(inputs, BATCH)
+        return tryout(inputs, BATCH)
 
     return _Search(core, attempt, sequence_first=options.batch_dim == 1).run(
-        layouts_for(core, forward, padded)
+        forms_for(core, forward, padded)
     )
 
 
@@ -82,39 +82,39 @@ class _Search:
         self._model, self._attempt, self._sequence_first = model, attempt, sequence_first
         self._tried: list[tuple[Guess, Attempt]] = []
 
-    def run(self, layouts: list[Layout]) -> Guess:
-        if not layouts:
+    def run(self, forms: list[Form]) -> Guess:
+        if not forms:
             required = ", ".join(Forward(self._model).required)
             raise _cannot_infer(
                 self._model,
                 f"no Linear, Conv, Embedding, RNN or attention layer explains forward({required})",
             )
-        for layout, size in self._candidates(layouts):
-            guess = Guess(layout.inputs(size, self._sequence_first))
+        for form, size in self._candidates(forms):
+            guess = Guess(form.inputs(size, self._sequence_first))
             self._tried.append((guess, result := self._attempt(guess)))
             if _fits(result):
-                return self._oriented(layout, size, guess, result)
+                return self._oriented(form, size, guess, result)
         return self._last_resort()
 
-    def _candidates(self, layouts: list[Layout]) -> Iterator[tuple[Layout, int]]:
-        """The usual size of every layout, then the other sizes of the likeliest."""
-        yield from ((layout, layout.sizes[0]) for layout in layouts)
-        resizable = [layout for layout in layouts if layout.sizes[1:]]
-        for layout in resizable[:_MOST_RESIZED]:
-            yield from ((layout, size) for size in self._other_sizes(layout))
+    def _candidates(self, forms: list[Form]) -> Iterator[tuple[Form, int]]:
+        """The usual size of every form, then the other sizes of the likeliest."""
+        yield from ((form, form.sizes[0]) for form in forms)
+        resizable = [form for form in forms if form.sizes[1:]]
+        for form in resizable[:_MOST_RESIZED]:
+            yield from ((form, size) for size in self._other_sizes(form))
 
-    def _other_sizes(self, layout: Layout) -> Iterator[int]:
+    def _other_sizes(self, form: Form) -> Iterator[int]:
         """The common sizes, then a bisection on the features that reach a Linear layer."""
-        yield from layout.sizes[1:]
-        low, high = 1, layout.largest
+        yield from form.sizes[1:]
+        low, high = 1, form.largest
         while low <= high:
-            # Growing by doubling keeps the trials small.
+            # Growing by doubling keeps the tryouts small.
             size = min((low + high) // 2, 2 * low + 16)
             yield size
             got, wanted = self._tried[-1][1].features or (0, 1)
             low, high = (size + 1, high) if got < wanted else (low, size - 1)
 
-    def _oriented(self, layout: Layout, size: int, guess: Guess, result: Attempt) -> Guess:
+    def _oriented(self, form: Form, size: int, guess: Guess, result: Attempt) -> Guess:
         """Put the batch on axis 1 if that is where the model's sequence layers look for it."""
         if self._sequence_first:
             return replace(guess, batch_dim=1)
@@ -123,7 +123,7 @@ class _Search:
         # A model that keeps only axis 0 means it as the batch, whatever its layers were told.
         if result.output_shapes and size not in result.output_shapes[0][:2]:
             return guess
-        turned = Guess(layout.inputs(size, True), batch_dim=1)
+        turned = Guess(form.inputs(size, True), batch_dim=1)
         return turned if self._attempt(turned).error is None else replace(guess, batch_dim=1)
 
     def _last_resort(self) -> Guess:
@@ -136,7 +136,7 @@ class _Search:
         if len({result.features for _, result in started}) == 1:
             return started[0][0]
         guess, result = (started or self._tried)[0]
-        error = str(result.error).strip().partition("\n")[0]
+        error = first_line(result.error)
         raise _cannot_infer(
             self._model,
             f"none of {len(self._tried)} shapes fits "

@@ -10,17 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pytest_modelhealth.backends.torch.inference.comparing import Comparison, comparison_for
+from pytest_modelhealth.backends.torch.inference.criteria import Criterion, criterion_for
 from pytest_modelhealth.backends.torch.inference.outputs import (
     as_float32,
-    field,
     leaves_of,
     own_loss,
     predictions,
     selected,
 )
 from pytest_modelhealth.backends.torch.inference.targets import RandomTargets
-from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.backends.torch.trees import field, tensors_in
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec.options import Options
 
@@ -35,7 +34,7 @@ def scalar_loss(value: Any, origin: str) -> Tensor:
     if value.numel() != 1:
         raise ModelHealthError(
             f"{origin} must be a scalar tensor, but has shape {list(value.shape)}. "
-            "Reduce it, for example with .mean(), in loss=."
+            "Reduce it, for example with .mean(), in loss= or compute_loss=."
         )
     return value.reshape(()) if value.ndim else value
 
@@ -45,7 +44,7 @@ class _Term(NamedTuple):
 
     output: int
     target: int | None = None
-    comparison: Comparison = Comparison()
+    criterion: Criterion = Criterion()
 
 
 class InferredLoss:
@@ -54,7 +53,6 @@ class InferredLoss:
     origin = "The model's own loss"
 
     def __init__(self, model: nn.Module, options: Options, inferred: dict[str, str]) -> None:
-        self.synthetic_targets = False
         self._model, self._key, self._inferred = model, options.output, inferred
         self._random = RandomTargets(options.seed)
         # Chosen once, so that all steps share one loss. Eval mode may return fewer outputs.
@@ -83,7 +81,7 @@ class InferredLoss:
     def _value(self, term: _Term, outputs: list[Tensor], given: list[Tensor]) -> Tensor:
         output = outputs[term.output]
         if term.target is not None:
-            return term.comparison(output, given[term.target])
+            return term.criterion(output, given[term.target])
         lowest = torch.finfo(output.dtype).min
         output = as_float32(output)
         targets = self._random.normal(output, term.output)
@@ -101,9 +99,8 @@ class InferredLoss:
         return terms
 
     def _describe(self, terms: list[_Term]) -> None:
-        phrases = [str(term.comparison) for term in terms if term.target is not None]
+        phrases = [str(term.criterion) for term in terms if term.target is not None]
         if random := len(terms) - len(phrases):
-            self.synthetic_targets = True
             self._inferred.setdefault("targets", "seeded random values")
             count = f" for {random} outputs" if random > 1 else ""
             phrases.append(f"squared error against random targets{count}")
@@ -125,8 +122,8 @@ def _paired(part: Any, outputs: list[Tensor], targets: Any) -> list[_Term]:
         free = [i for i in range(len(outputs)) if all(term.output != i for term in terms)]
         free.sort(key=lambda i: outputs[i] is not namesakes.get(id(target)))
         for index in free:
-            if (comparison := comparison_for(outputs[index], target)) is not None:
-                terms.append(_Term(index, position, comparison))
+            if (criterion := criterion_for(outputs[index], target)) is not None:
+                terms.append(_Term(index, position, criterion))
                 break
         else:
             shapes = ", ".join(str(list(one.shape)) for one in outputs)

@@ -2,26 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.backends.torch.graphs import leaves_behind
+from pytest_modelhealth.backends.torch.trees import field, tensors_in
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
-
-
-def field(output: Any, key: str | int) -> Any:
-    """The part of the output under a key, an attribute or an index, or None."""
-    if isinstance(output, Tensor):
-        return None
-    if isinstance(key, str):
-        return output.get(key) if isinstance(output, Mapping) else getattr(output, key, None)
-    if isinstance(output, Mapping):
-        return output[key] if key in output else field(tuple(output.values()), key)
-    is_there = isinstance(output, tuple | list) and -len(output) <= key < len(output)
-    return output[key] if is_there else None
 
 
 def selected(output: Any, key: str | int | None, model: nn.Module) -> Any:
@@ -63,16 +52,7 @@ def predictions(output: Any) -> list[Tensor]:
 
 def leaves_of(tensor: Tensor) -> set[int]:
     """The ids of the parameters that the tensor was computed from."""
-    return {id(node.variable) for node in _graph(tensor.grad_fn) if hasattr(node, "variable")}
-
-
-def _graph(root: Any) -> Iterator[Any]:
-    seen, pending = {None}, [root]
-    while pending:
-        if (node := pending.pop()) not in seen:
-            seen.add(node)
-            pending.extend(following for following, _ in node.next_functions)
-            yield node
+    return set(map(id, leaves_behind(tensor, set())))
 
 
 def as_float32(tensor: Tensor) -> Tensor:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pytest_modelhealth.backends.torch.trees import map_tensors
-from pytest_modelhealth.spec.recipes import Fields, draw_all
+from pytest_modelhealth.spec.fields import Fields
+from pytest_modelhealth.spec.recipes import draw_all
 
 
 class Placer:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pytest_modelhealth.backends.torch.inference.outputs import field, predictions
+from pytest_modelhealth.backends.torch.inference.outputs import predictions
 from pytest_modelhealth.backends.torch.inference.targets import RandomTargets
+from pytest_modelhealth.backends.torch.trees import field
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
 from pytest_modelhealth.spec.config.targets import function_from
 from pytest_modelhealth.spec.options import Options
@@ -77,7 +78,6 @@ class UserLoss:
     origin = "The value of loss(output, targets)"
 
     def __init__(self, options: Options, device: torch.device, inferred: dict[str, str]) -> None:
-        self.synthetic_targets = False
         self._function = _on_device(function_from(options.loss, "loss"), device)
         self._key, self._inferred = options.output, inferred
         self._random = RandomTargets(options.seed)
@@ -120,7 +120,6 @@ class UserLoss:
 
     def _settle(self, kind: _Kind, value: Any) -> Any:
         self._kind = kind
-        self.synthetic_targets = kind is not _NOTHING
         self._inferred["targets"] = kind.description
         return value
 

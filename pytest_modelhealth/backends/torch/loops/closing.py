@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from pytest_modelhealth.backends.tensors.unpacking import local
 from pytest_modelhealth.backends.torch.layout import Weight
 from pytest_modelhealth.backends.torch.loops.tracked import WAITING, Tracked
 from pytest_modelhealth.backends.torch.probes import evaluation
-from pytest_modelhealth.backends.torch.unpacking import local
 from pytest_modelhealth.dump.names import lineage
 from pytest_modelhealth.dump.records import Header
 

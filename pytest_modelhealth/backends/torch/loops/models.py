@@ -85,8 +85,7 @@ class Models:
         for one in self.tracked:
             one.listen(False)
             found[one.layout.root] = one.layout.model
-        for part in (header.nodes, header.parameters, header.tensors, header.probes):
-            part.clear()
+        header.forget_models()
         header.run.input_shapes, header.run.precision = [], "fp32"
         self.tracked.clear()
         self._track(found)

@@ -10,10 +10,10 @@ import torch
 from torch._C import DisableTorchFunction, _DisableTorchDispatch
 
 from pytest_modelhealth.backends.seeding import RandomState
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.layout import Layer
 from pytest_modelhealth.backends.torch.probes.subject import Replay
-from pytest_modelhealth.backends.torch.recorder import ModelCall, copied
-from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.backends.torch.trees import copied, tensors_in
 
 MOST_KEPT = 16
 

@@ -9,8 +9,8 @@ from weakref import ref
 import torch
 from torch.optim import Optimizer
 
+from pytest_modelhealth.backends.tensors.unpacking import local
 from pytest_modelhealth.backends.torch.loops.taps import family
-from pytest_modelhealth.backends.torch.unpacking import local
 
 
 @dataclass(eq=False)

@@ -21,7 +21,7 @@ from pytest_modelhealth.backends.torch.loops.roster import Member, Roster, holds
 from pytest_modelhealth.backends.torch.loops.tally import Tally
 from pytest_modelhealth.backends.torch.loops.taps import Taps
 from pytest_modelhealth.backends.torch.loops.tracked import Tracked
-from pytest_modelhealth.backends.torch.runner import SMALLEST_LOSS_SCALE
+from pytest_modelhealth.backends.torch.overflow import may_retry
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.spec.options import Options
 from pytest_modelhealth.spec.steps import Steps
@@ -132,7 +132,7 @@ class Session:
     def after_update(self, optimizer: Optimizer, *, overflowed: bool) -> None:
         __tracebackhide__ = True
         member, updated, self._updating = self.roster.member(optimizer), self._updating, []
-        if overflowed and self._may_retry():
+        if overflowed and may_retry(self.tally.scale, self.tally.loss):
             self.overflows += 1
             for one in updated:
                 one.discard()
@@ -160,11 +160,6 @@ class Session:
             if self._hook:
                 model = one.layout.model
                 self._hook.pytest_modelhealth_step_end(model=model, step=step, loss=chunk.loss)
-
-    def _may_retry(self) -> bool:
-        """Whether an overflow is the loss scale's doing rather than the model's."""
-        loss = self.tally.loss
-        return self.tally.scale > SMALLEST_LOSS_SCALE and (loss is None or bool(loss.isfinite()))
 
     def _updated_by(self, member: Member) -> list[Tracked]:
         """A model that has no optimizer goes with the others' steps, to be found standing still."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from pytest_modelhealth.backends.torch.unpacking import local
+from pytest_modelhealth.backends.tensors.unpacking import local
 
 
 class Tally:

@@ -13,6 +13,7 @@ from torch._C import DisableTorchFunction, _current_graph_task_id
 from torch.optim import Optimizer
 
 from pytest_modelhealth.backends.listeners import Call
+from pytest_modelhealth.backends.torch.capture.recorder import Recorder
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.layout import Layer, Layout, Weight
 from pytest_modelhealth.backends.torch.loops.passes import Autocast, Passes
@@ -21,7 +22,6 @@ from pytest_modelhealth.backends.torch.loops.roster import Member, holds_a_gradi
 from pytest_modelhealth.backends.torch.loops.taps import probing
 from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises
-from pytest_modelhealth.backends.torch.recorder import Recorder
 from pytest_modelhealth.dump.records import Chunk, Record
 from pytest_modelhealth.spec.options import Options
 

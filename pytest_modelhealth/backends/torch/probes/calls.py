@@ -21,38 +21,11 @@ T = TypeVar("T")
 
 # Calls that read a tensor's form, not its values.
 INERT = frozenset(
-    [
-        "shape",
-        "size",
-        "dim",
-        "ndim",
-        "dtype",
-        "device",
-        "numel",
-        "len",
-        "stride",
-        "layout",
-        "requires_grad",
-        "grad",
-        "grad_fn",
-        "is_leaf",
-        "is_cuda",
-        "is_cpu",
-        "is_nested",
-        "is_sparse",
-        "is_meta",
-        "is_contiguous",
-        "is_floating_point",
-        "is_complex",
-        "data_ptr",
-        "hash",
-        "repr",
-        "format",
-        "register_hook",
-        "retain_grad",
-        "set_grad_enabled",
-        "backward",
-    ]
+    """
+    shape size dim ndim dtype device numel len stride layout requires_grad grad grad_fn is_leaf
+    is_cuda is_cpu is_nested is_sparse is_meta is_contiguous is_floating_point is_complex
+    data_ptr hash repr format register_hook retain_grad set_grad_enabled backward
+    """.split()
 )
 _FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
 _OPERATORS = {"rsub": "sub", "isub": "sub", "rmul": "mul", "imul": "mul", "iadd": "add"}

@@ -8,15 +8,15 @@ import torch
 
 from pytest_modelhealth.backends.probing import ROUNDING, CannotProbe
 from pytest_modelhealth.backends.seeding import RandomState
+from pytest_modelhealth.backends.tensors.differences import relative_change
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.layout import Weight
 from pytest_modelhealth.backends.torch.probes import leaks
-from pytest_modelhealth.backends.torch.probes.dormant import measure_collapse, seems_collapsed
+from pytest_modelhealth.backends.torch.probes.collapse import measure_collapse, seems_collapsed
 from pytest_modelhealth.backends.torch.probes.predicting import Predictor
 from pytest_modelhealth.backends.torch.probes.randomness import explain_draws, explain_state
 from pytest_modelhealth.backends.torch.probes.subject import Promises, Subject
-from pytest_modelhealth.backends.torch.probes.trace import relative_change
 from pytest_modelhealth.backends.torch.probes.variants import fresh_sample
-from pytest_modelhealth.backends.torch.recorder import ModelCall
 
 KINDS = (*leaks.KINDS, "eval-nondeterminism", "collapsed-output")
 

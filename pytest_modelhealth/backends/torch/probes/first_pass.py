@@ -6,15 +6,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-import torch
-
-from pytest_modelhealth.backends.probing import CannotProbe
+from pytest_modelhealth.backends.probing import CannotProbe, chance_level
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.probes.subject import Replay, Subject
 from pytest_modelhealth.backends.torch.probes.variants import dense_inputs
 from pytest_modelhealth.backends.torch.probes.watcher import UNIT_KINDS, Watcher
-from pytest_modelhealth.backends.torch.recorder import ModelCall
 
-MOST_OPTIONS = 1024  # more is a vocabulary, not a set of experts
 DOUBTFUL_LOSS = 2.0  # times the loss of a model that knows nothing
 
 
@@ -27,9 +24,8 @@ def note_model(subject: Subject, watcher: Watcher, calls: list[ModelCall]) -> No
             raise CannotProbe("a sharded model swaps its parameters as it runs")
         for facts in watcher.strays.results():
             subject.note("strays", **facts)
-    for (layer, options), picks in watcher.choices.items():
-        picked = torch.cat(picks).unique().tolist() if picks and options <= MOST_OPTIONS else []
-        subject.note("choices", layer=layer, options=options, picked=picked)
+    for facts in watcher.choices.results():
+        subject.note("choices", **facts)
     for call in calls[:1]:
         subject.note("batch", **_batch_facts(call, watcher, subject.promises.batch_dim))
 
@@ -56,8 +52,7 @@ def note_losses(
 
 
 def _is_high(loss: dict[str, Any]) -> bool:
-    chance = loss.get("chance", max(loss.get("target_square", 0.0), 1.0))
-    return bool(loss.get("value", 0.0) > DOUBTFUL_LOSS * chance)
+    return (chance := chance_level(loss)) is not None and loss["value"] > DOUBTFUL_LOSS * chance
 
 
 def _batch_facts(call: ModelCall, watcher: Watcher, axis: int | None) -> dict[str, Any]:

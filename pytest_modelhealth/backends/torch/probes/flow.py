@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from pytest_modelhealth.backends.tensors.unpacking import PLAIN
 from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, TensorMap
 from pytest_modelhealth.backends.torch.trees import tensors_in
 from pytest_modelhealth.dump.records import Node
@@ -15,31 +16,10 @@ from pytest_modelhealth.dump.records import Node
 MOST_SOURCES = 32
 SQUASHES = ("softmax", "log_softmax", "sigmoid", "tanh", "relu")
 _KEEP_VALUES = frozenset(
-    [
-        "view",
-        "view_as",
-        "reshape",
-        "reshape_as",
-        "flatten",
-        "unflatten",
-        "squeeze",
-        "unsqueeze",
-        "transpose",
-        "permute",
-        "movedim",
-        "t",
-        "T",
-        "mT",
-        "contiguous",
-        "clone",
-        "to",
-        "type",
-        "type_as",
-        "float",
-        "double",
-        "getitem",
-        "dropout",
-    ]
+    """
+    view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute
+    movedim t T mT contiguous clone to type type_as float double getitem dropout
+    """.split()
 )
 LEAVE_TORCH = frozenset("item tolist numpy array float int bool index dlpack".split())
 
@@ -198,7 +178,7 @@ class Flow:
 
 def _address(tensor: torch.Tensor) -> int:
     try:
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
+        is_plain = type(tensor) in PLAIN and not tensor.is_nested
         return tensor.data_ptr() if is_plain else 0
     except RuntimeError:  # sparse and functorch tensors have none
         return 0
@@ -206,7 +186,3 @@ def _address(tensor: torch.Tensor) -> int:
 
 def link(edges: list[str], names: frozenset[str]) -> None:
     edges += sorted(names.difference(edges))
-
-
-def graph_root(tensor: torch.Tensor) -> Any:
-    return tensor if tensor.grad_fn is None else tensor.grad_fn

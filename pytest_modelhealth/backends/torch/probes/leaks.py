@@ -11,10 +11,12 @@ from torch import nn
 
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.probing import ROUNDING, CannotProbe
+from pytest_modelhealth.backends.tensors.differences import relative_change
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.probes.predicting import Predictor
 from pytest_modelhealth.backends.torch.probes.subject import Promises
-from pytest_modelhealth.backends.torch.probes.trace import Comparison, relative_change
+from pytest_modelhealth.backends.torch.probes.trace import Comparison
 from pytest_modelhealth.backends.torch.probes.variants import (
     Variant,
     main_input,
@@ -23,7 +25,6 @@ from pytest_modelhealth.backends.torch.probes.variants import (
     real_positions,
     spread_over,
 )
-from pytest_modelhealth.backends.torch.recorder import ModelCall
 
 KINDS = ("batch-mixing", "causal-leak", "padding-leak")
 # Where each sample's future starts, as a share of its length. Leaks hide from some cuts.

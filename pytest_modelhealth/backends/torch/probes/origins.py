@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pytest_modelhealth.backends.tensors.unpacking import is_strided
 from pytest_modelhealth.backends.torch.probes.calls import Frame
 from pytest_modelhealth.backends.torch.probes.subject import Replay, Subject, Trial
 from pytest_modelhealth.backends.torch.probes.trace import Trace
@@ -113,7 +114,7 @@ def _storage(tensor: torch.Tensor) -> int:
 def _bad_value(tensor: torch.Tensor) -> str | None:
     if tensor.is_sparse:
         tensor = tensor._values()
-    is_plain = not tensor.is_nested and not tensor.is_meta and tensor.layout == torch.strided
+    is_plain = is_strided(tensor) and not tensor.is_meta
     if not is_plain or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from pytest_modelhealth.backends.probing import CannotProbe
+from pytest_modelhealth.backends.tensors.unpacking import is_strided
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.probes.calls import Frame, Op
 from pytest_modelhealth.backends.torch.probes.subject import Trial
 from pytest_modelhealth.backends.torch.probes.trace import Event, Trace
-from pytest_modelhealth.backends.torch.recorder import ModelCall
-from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.backends.torch.trees import field, tensors_in
 from pytest_modelhealth.dump.names import join
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
@@ -68,17 +69,13 @@ class Predictor:
         selector = self._selector
         if selector is None:
             return output
-        keys = list(output) if isinstance(output, Mapping) else []
-        if selector in keys:
-            return output[selector]
-        if isinstance(selector, int) and isinstance(output, tuple | list | Mapping):
-            items = list(output.values()) if isinstance(output, Mapping) else output
-            if -len(items) <= selector < len(items):
-                return items[selector]
+        part = field(output, selector)
+        # A key comes before a layer of that name, and a layer before a mere attribute.
+        if tensors_in(part) and (isinstance(output, Mapping | tuple | list) or self._inner is None):
+            return part
         if self._inner is not None:
             return self._inner
-        if isinstance(selector, str) and tensors_in(getattr(output, selector, None)):
-            return getattr(output, selector)
+        keys = list(output) if isinstance(output, Mapping) else []
         names = [*map(str, keys), *self.trial.subject.header.nodes]
         raise ModelHealthError(
             f"output={selector!r} is no key or index of the model's output, and no layer that it "
@@ -88,7 +85,10 @@ class Predictor:
 
 def _first_array(value: Any) -> torch.Tensor | None:
     for tensor in tensors_in(value):
-        is_dense = not tensor.is_nested and tensor.layout == torch.strided
-        if is_dense and (tensor.is_floating_point() or tensor.is_complex()) and tensor.numel() > 1:
+        if (
+            is_strided(tensor)
+            and (tensor.is_floating_point() or tensor.is_complex())
+            and tensor.numel() > 1
+        ):
             return tensor
     return None

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from pytest_modelhealth.backends.probing import CannotProbe, is_dormant
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall, Recorder
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.layout import Weight
 from pytest_modelhealth.backends.torch.probes import (
+    collapse,
     dormant,
     evaluation,
     first_pass,
@@ -24,7 +26,6 @@ from pytest_modelhealth.backends.torch.probes.calls import Stack
 from pytest_modelhealth.backends.torch.probes.origins import find_origin
 from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay, Subject
 from pytest_modelhealth.backends.torch.probes.watcher import Watcher
-from pytest_modelhealth.backends.torch.recorder import ModelCall, Recorder
 from pytest_modelhealth.dump.records import Chunk
 from pytest_modelhealth.dump.statistics import (
     ABS_SUM,
@@ -163,8 +164,7 @@ class Prober:
         return sorted((c for c in calls if sizes[id(c)]), key=lambda call: -sizes[id(call)])
 
     def _before_update(self) -> AbstractContextManager[None]:
-        if self._layout.is_sharded:
-            raise CannotProbe("a further pass of a sharded model would need every rank")
+        self._subject.require_whole()
         return self._recorder.weights.as_before_update()
 
     def _is_nonfinite(self, chunk: Chunk, rows: Rows, gradients: Rows) -> bool:
@@ -196,10 +196,10 @@ class Prober:
         subject = self._subject
         for call in self._calls()[:1] if subject.wants("collapsed-output") else ():
             with suppress(Exception):  # the probe after the last step reports its own failures
-                if watcher.cancels_somewhere():
+                if watcher.sums.cancel_somewhere():
                     with self._before_update():
                         axis = subject.promises.batch_dim or 0
-                        dormant.measure_collapse(subject, call, self._dormant, axis, at_start=True)
+                        collapse.measure_collapse(subject, call, self._dormant, axis, at_start=True)
 
     def _probe_gradients(self) -> None:
         subject, replay = self._subject, self._replay

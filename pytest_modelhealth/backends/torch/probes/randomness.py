@@ -5,37 +5,19 @@ from __future__ import annotations
 import torch
 
 from pytest_modelhealth.backends.probing import ROUNDING
+from pytest_modelhealth.backends.tensors.differences import relative_change
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.probes.calls import Op
 from pytest_modelhealth.backends.torch.probes.predicting import Predictor
-from pytest_modelhealth.backends.torch.probes.trace import (
-    Comparison,
-    Event,
-    Trace,
-    ancestry,
-    relative_change,
-)
-from pytest_modelhealth.backends.torch.recorder import ModelCall
+from pytest_modelhealth.backends.torch.probes.trace import Comparison, Event, Trace, ancestry
 
 MOST_SEEDS = 24
 _UNIFORM, _MASK = "uniform", "mask"
 _THRESHOLDS = frozenset(["lt", "le", "gt", "ge", "floor", "round", "ceil", "heaviside"])
 _KEEP_UNIFORM = frozenset(
-    [
-        "add",
-        "radd",
-        "sub",
-        "mul",
-        "div",
-        "truediv",
-        "to",
-        "type_as",
-        "float",
-        "view",
-        "reshape",
-        "unsqueeze",
-        "expand",
-        "expand_as",
-    ]
+    """
+    add radd sub mul div truediv to type_as float view reshape unsqueeze expand expand_as
+    """.split()
 )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_modelhealth.backends.torch.graphs import leaves_behind
 from pytest_modelhealth.backends.torch.probes.calls import Frame, Stack
 from pytest_modelhealth.backends.torch.probes.flow import Flow
 from pytest_modelhealth.backends.torch.trees import tensors_in
@@ -37,22 +38,10 @@ class Strays:
         self._flow.notice_rewrapping(tensor)
         if self._flow.tags.get(tensor) is not None:
             return
-        for leaf in self._leaves(tensor):
+        for leaf in [tensor] if tensor.grad_fn is None else leaves_behind(tensor, self._visited):
             is_new = id(leaf) not in self._known and id(leaf) not in self._found
             if is_new and self._flow.tags.get(leaf) is None:
                 self._found[id(leaf)] = leaf, tensor, self._stack.path, self._stack.location()
-
-    def _leaves(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-        if tensor.grad_fn is None:
-            yield tensor
-        waiting: list[Any] = [tensor.grad_fn]
-        while waiting:
-            node = waiting.pop()
-            if node is not None and node not in self._visited:
-                self._visited.add(node)
-                waiting += [behind for behind, _ in node.next_functions]
-                if hasattr(node, "variable"):
-                    yield node.variable
 
     def results(self) -> list[dict[str, Any]]:
         """Call after the backward pass: a tensor that no gradient reached is of no concern."""

@@ -14,11 +14,12 @@ from torch import nn
 from pytest_modelhealth.backends.locations import starts_user_code
 from pytest_modelhealth.backends.probing import CannotProbe, ProbeLog
 from pytest_modelhealth.backends.seeding import RandomState, reseed
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.intercept import listening_alone
 from pytest_modelhealth.backends.torch.layout import Layout
 from pytest_modelhealth.backends.torch.probes.calls import Stack
-from pytest_modelhealth.backends.torch.recorder import ModelCall, copied
 from pytest_modelhealth.backends.torch.state import ModelState
+from pytest_modelhealth.backends.torch.trees import copied
 
 starts_user_code(__file__)
 
@@ -62,11 +63,14 @@ class Subject(ProbeLog):
         self.promises = promises
         self.autocast = autocast
 
+    def require_whole(self) -> None:
+        if self.layout.is_sharded:
+            raise CannotProbe("a further pass of a sharded model would need every rank")
+
     @contextmanager
     def trial(self, mode: Mode) -> Iterator[Trial]:
         model = self.layout.model
-        if self.layout.is_sharded:
-            raise CannotProbe("a further pass of a sharded model would need every rank")
+        self.require_whole()
         may_sync = mode != "eval" and self.header.run.world_size > 1
         if may_sync and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
             raise CannotProbe("a further pass through SyncBatchNorm would need every rank")

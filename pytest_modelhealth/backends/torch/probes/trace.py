@@ -12,6 +12,8 @@ from typing import Any
 import torch
 
 from pytest_modelhealth.backends.probing import ROUNDING
+from pytest_modelhealth.backends.tensors.differences import relative_change
+from pytest_modelhealth.backends.tensors.unpacking import is_strided
 from pytest_modelhealth.backends.torch.probes.calls import Op, Stack, TensorMap, seeing_calls
 from pytest_modelhealth.backends.torch.probes.flow import LEAVE_TORCH
 
@@ -79,7 +81,7 @@ class Trace:
         for output in op.outputs(result):
             self._counts[layer, op.name] += 1
             key = layer, op.name, self._counts[layer, op.name]
-            is_dense = not output.is_nested and output.layout == torch.strided
+            is_dense = is_strided(output)
             shape = tuple(output.shape) if is_dense else None
             event = Event(op.name, layer, location, key, parents, shape, reads_input, None, remark)
             if self.keep_values and is_dense and frames:
@@ -139,25 +141,3 @@ class Comparison:
         before = list(self._order)[: self._order[event]]
         moved = (e for e in before if e.left_torch and self.change(e, relative_change) != 0)
         return next((one for one in moved if one.layer == event.layer), None)
-
-
-def relative_change(first: torch.Tensor, second: torch.Tensor) -> float | None:
-    """The largest difference over the first's RMS. Masks and NaN count only where they moved."""
-    if first.shape != second.shape or not first.numel():
-        return None
-    if torch.equal(first, second):
-        return 0.0
-    first, second = (as_real(tensor) for tensor in (first, second))
-    ordinary = first.abs() < 1e8
-    if not torch.equal(ordinary, second.abs() < 1e8):
-        return 1.0
-    first, second = first[ordinary], second[ordinary]
-    if not first.numel():
-        return 0.0
-    scale = torch.maximum(first.square().mean(), second.square().mean()).sqrt()
-    return float((first - second).abs().max() / scale.clamp(min=1e-300))
-
-
-def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().cpu()
-    return (tensor.abs() if tensor.is_complex() else tensor).double()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from pytest_modelhealth.backends.probing import FLAT_BEYOND, OFF_BELOW, ONE_HOT
+from pytest_modelhealth.backends.probing import FLAT_BEYOND, OFF_BELOW, ONE_HOT, peak_facts
 from pytest_modelhealth.backends.torch.probes.calls import Op, Stack
 from pytest_modelhealth.backends.torch.probes.flow import Flow
 from pytest_modelhealth.backends.torch.trees import tensors_in
@@ -200,11 +200,4 @@ def _summary(site: _Site) -> dict[str, float]:
     if site.peaks is None:
         shares = float(site.flat) / max(count, 1), float(site.flat_at_unit_scale) / max(count, 1)
         return {"count": count, "share": shares[0], "share_at_unit_scale": shares[1]}
-    peaks = site.peaks.tolist()
-    mean = sum(peaks) / len(peaks)
-    return {
-        "count": count,
-        "share": sum(peak <= 0 for peak in peaks) / len(peaks),
-        "peak_mean": mean,
-        "peak_spread": math.sqrt(sum((peak - mean) * (peak - mean) for peak in peaks) / len(peaks)),
-    }
+    return {"count": count, **peak_facts(site.peaks.tolist())}

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 
 from pytest_modelhealth.backends.probing import CannotProbe
-from pytest_modelhealth.backends.torch.probes.trace import Change, relative_change
-from pytest_modelhealth.backends.torch.recorder import ModelCall
+from pytest_modelhealth.backends.tensors.differences import relative_change
+from pytest_modelhealth.backends.tensors.unpacking import is_strided
+from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
+from pytest_modelhealth.backends.torch.probes.trace import Change
 from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
@@ -29,7 +31,7 @@ class Variant:
 
 def dense_inputs(call: ModelCall) -> list[torch.Tensor]:
     tensors = tensors_in((call.args, call.kwargs))
-    return [t for t in tensors if t.layout == torch.strided and not t.is_nested and t.ndim]
+    return [t for t in tensors if is_strided(t) and t.ndim]
 
 
 def main_input(call: ModelCall, axis: int) -> torch.Tensor:

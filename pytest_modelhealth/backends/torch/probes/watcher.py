@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch._C import DisableTorchFunction
 
-from pytest_modelhealth.backends.torch.activations import INPUT, OUTPUT, Activations
+from pytest_modelhealth.backends.torch.capture.activations import INPUT, OUTPUT, Activations
+from pytest_modelhealth.backends.torch.graphs import graph_root
 from pytest_modelhealth.backends.torch.layout import Layer
 from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, seeing_calls
-from pytest_modelhealth.backends.torch.probes.dormant import CANCELLED, SUMS
-from pytest_modelhealth.backends.torch.probes.flow import Cut, Flow, graph_root
+from pytest_modelhealth.backends.torch.probes.choices import CHOICES, Choices
+from pytest_modelhealth.backends.torch.probes.collapse import SUMS, Sums
+from pytest_modelhealth.backends.torch.probes.flow import Cut, Flow
 from pytest_modelhealth.backends.torch.probes.losses import Losses
 from pytest_modelhealth.backends.torch.probes.strays import Strays
 from pytest_modelhealth.backends.torch.probes.subject import Subject
@@ -26,47 +28,13 @@ UNIT_KINDS = ("dead-units", "saturated-units")
 LOSS_KINDS = ("loss-misuse", "initial-loss")
 # The calls that become nodes of the dump, beside the losses.
 _NODE_CALLS = frozenset(
-    [
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "elu",
-        "gelu",
-        "silu",
-        "mish",
-        "softplus",
-        "hardswish",
-        "hardsigmoid",
-        "hardtanh",
-        "tanh",
-        "sigmoid",
-        "softmax",
-        "log_softmax",
-        "scaled_dot_product_attention",
-        "dropout",
-        "layer_norm",
-        "rms_norm",
-        "batch_norm",
-        "group_norm",
-        "normalize",
-        "exp",
-        "log",
-        "sqrt",
-        "cross_entropy",
-        "binary_cross_entropy",
-        "kl_div",
-        "binary_cross_entropy_with_logits",
-    ]
+    """
+    relu relu6 leaky_relu elu gelu silu mish softplus hardswish hardsigmoid hardtanh tanh
+    sigmoid softmax log_softmax scaled_dot_product_attention dropout layer_norm rms_norm
+    batch_norm group_norm normalize exp log sqrt cross_entropy binary_cross_entropy kl_div
+    binary_cross_entropy_with_logits
+    """.split()
 )
-# Calls that pick among the entries of one axis, with the position and default of that argument.
-_CHOICES = {
-    "topk": (2, -1),
-    "sort": (1, -1),
-    "argsort": (1, -1),
-    "multinomial": (9, -1),
-    "gumbel_softmax": (4, -1),
-    **dict.fromkeys(["argmax", "argmin", "max", "min"], (1, None)),
-}
 
 
 class Watcher:
@@ -76,10 +44,9 @@ class Watcher:
         self.units = Units(stack, self.flow)
         self.losses = Losses(stack, self.flow)
         self.strays = Strays(stack, self.flow)
-        # By layer and number of options: the indices that each choice picked, where it tells.
-        self.choices: dict[tuple[str, int], list[torch.Tensor]] = {}
+        self.choices = Choices()
+        self.sums = Sums()
         self.outputs: list[list[Any]] = []  # the graph roots of each outermost call's outputs
-        self._remainders: list[torch.Tensor] = []
         self.loss_roots: list[Any] = []
         self.cuts_in_loss: set[Cut] = set()
         self._handlers = {
@@ -115,9 +82,9 @@ class Watcher:
         with DisableTorchFunction():
             self.flow.after(op, inputs, roots, result, call.node if call else None)
             if op.name in SUMS and self._stack.frames and learned:
-                self._note_sum(inputs[0], result)
-            elif op.name in _CHOICES and self._stack.frames and inputs:
-                self._note_choice(op, inputs[0], result)
+                self.sums.see(inputs[0], result)
+            elif op.name in CHOICES and self._stack.frames and inputs:
+                self.choices.see(self._stack.path, op, inputs[0], result)
             elif op.name in ("view", "reshape") and learned:
                 self.losses.note_reshape(inputs[0], result)
             if call and self._activations:
@@ -146,32 +113,6 @@ class Watcher:
         call.node.calls += 1
         self._activations.measure(call, INPUT, tuple(inputs))
         return call
-
-    def cancels_somewhere(self) -> bool:
-        """Whether some sum in the model left only rounding noise."""
-        return bool(self._remainders) and bool(torch.stack(self._remainders).min() < CANCELLED)
-
-    def _note_sum(self, given: torch.Tensor, result: torch.Tensor) -> None:
-        if (
-            not given.is_nested
-            and given.layout == torch.strided
-            and result.numel() > 1
-            and given.numel()
-        ):
-            size = given.detach()[0].abs().mean().clamp(min=1e-30)
-            self._remainders.append((result.detach().abs().mean() / size).float())
-
-    def _note_choice(self, op: Op, scores: torch.Tensor, result: Any) -> None:
-        position, default = _CHOICES[op.name]
-        axis = op.arg(position, "dim", default)
-        if (
-            isinstance(axis, int)
-            and scores.is_floating_point()
-            and -scores.ndim <= axis < scores.ndim
-        ):
-            picks = self.choices.setdefault((self._stack.path, scores.shape[axis]), [])
-            if op.name in ("topk", "argmax", "max"):
-                picks.append(tensors_in(result)[-1].flatten().clone())
 
     def _call_layer(self, op: Op) -> Layer:
         """The node of a plain call: one for each line of a layer that makes it."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import random
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -11,13 +10,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from pytest_modelhealth.backends.torch.inference.calling import arguments, unwrapped
+from pytest_modelhealth.backends.seeding import RandomState
+from pytest_modelhealth.backends.torch.inference.calling import arguments, called_module
 from pytest_modelhealth.backends.torch.trees import tensors_in
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.einsum, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
@@ -72,11 +71,11 @@ class _Observer(TorchFunctionMode):
                 attempt.sequence_batch = attempt.sequence_batch or tensor.shape[not args[-1]]
 
 
-class Trial:
+class Tryout:
     """Forward passes that leave the model and every random generator as they were."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = unwrapped(model)
+        self._model = called_module(model)
         self._is_lazy = any(map(nn.parameter.is_lazy, model.parameters()))
         self._copy: nn.Module | None = None
 
@@ -100,15 +99,13 @@ class Trial:
         """A copy to experiment on."""
         if self._copy is None:
             self._copy = _copied(self._model).train()
-        python, numpy = random.getstate(), np.random.get_state()
-        devices = {one.device for one in self._model.parameters() if one.device.type == "cuda"}
+        found = RandomState()
         try:
-            with torch.random.fork_rng(list(devices)), torch.no_grad(), warnings.catch_warnings():
+            with torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 yield self._copy
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
+            found.restore()
 
 
 def _copied(model: nn.Module) -> nn.Module:

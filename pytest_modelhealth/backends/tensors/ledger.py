@@ -9,9 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pytest_modelhealth.backends.torch.layout import Weight
-from pytest_modelhealth.backends.torch.meter import NOTHING, Meter
-from pytest_modelhealth.backends.torch.unpacking import dtype_name, to_array
+from pytest_modelhealth.backends.tensors.meter import NOTHING, Meter
+from pytest_modelhealth.backends.tensors.unpacking import dtype_name, to_array
 from pytest_modelhealth.dump.records import Header, Tensor
 from pytest_modelhealth.dump.statistics import Rows, pool, unscale
 
@@ -54,9 +53,9 @@ class Ledger:
             self._rows.append(row)
 
     def enter_weights(
-        self, role: str, rows: Mapping[Weight, int], kept: Mapping[Weight, NDArray[Any]]
+        self, role: str, rows: Mapping[Any, int], kept: Mapping[Any, NDArray[Any]]
     ) -> None:
-        """Enter rows that were measured earlier in the step, with the values kept then."""
+        """Enter earlier rows of owners that have a `tensor`, with the values kept then."""
         key, mark = (role, 0), self.mark
         for weight in [one for one in rows if key not in one.tensor_ids]:
             self._register(weight, key, weight.tensor)

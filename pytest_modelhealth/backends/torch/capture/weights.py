@@ -11,10 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
 
+from pytest_modelhealth.backends.tensors.ledger import Ledger
+from pytest_modelhealth.backends.tensors.meter import NOTHING
+from pytest_modelhealth.backends.tensors.unpacking import local, to_array
 from pytest_modelhealth.backends.torch.layout import Layout, Weight
-from pytest_modelhealth.backends.torch.ledger import Ledger
-from pytest_modelhealth.backends.torch.meter import NOTHING
-from pytest_modelhealth.backends.torch.unpacking import local, to_array
 from pytest_modelhealth.dump.statistics import Rows
 
 _form = attrgetter("shape", "dtype", "device")

@@ -19,12 +19,12 @@ from torch.utils.hooks import RemovableHandle
 
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.locations import say_where
-from pytest_modelhealth.backends.torch.gradient_hooks import hook_gradient, hook_view
+from pytest_modelhealth.backends.tensors.ledger import Key, Ledger
+from pytest_modelhealth.backends.tensors.meter import NOTHING
+from pytest_modelhealth.backends.tensors.unpacking import dtype_name
+from pytest_modelhealth.backends.torch.capture.gradient_hooks import hook_gradient, hook_view
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
-from pytest_modelhealth.backends.torch.ledger import Key, Ledger
-from pytest_modelhealth.backends.torch.meter import NOTHING
 from pytest_modelhealth.backends.torch.trees import tensors_in
-from pytest_modelhealth.backends.torch.unpacking import dtype_name
 
 INPUT, OUTPUT, _GRADIENT = ("input", 0), ("output", 0), ("output_grad", 0)
 # Told of each outermost call before it runs. It answers whether to record the call.

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from pytest_modelhealth.backends.torch.inference.outputs import as_float32
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.recipes import IGNORED
+from pytest_modelhealth.spec.fields import IGNORED
 
 _Scores = Literal["logits", "log-probabilities", "probabilities", "sigmoid outputs"]
 _TINY = 1e-12  # keeps the logarithm of a probability finite
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Transpose", "Permute", "Select", "Slice")
 
 
-class Comparison(NamedTuple):
+class Criterion(NamedTuple):
     """Squared error when there are no `scores`. With no class `axis`, one score a binary label."""
 
     scores: _Scores | None = None
@@ -48,21 +48,21 @@ class Comparison(NamedTuple):
         return F.cross_entropy(output, labels)
 
 
-def comparison_for(output: Tensor, targets: Tensor) -> Comparison | None:
+def criterion_for(output: Tensor, targets: Tensor) -> Criterion | None:
     """None when the shapes do not go together."""
     same_shape = _squeezed(output.shape) == _squeezed(targets.shape)
     if targets.is_floating_point() or targets.is_complex():
-        return Comparison() if same_shape else None
+        return Criterion() if same_shape else None
     labels = targets.long()[targets.long() != IGNORED]
     if same_shape:
         if not bool(((labels == 0) | (labels == 1)).all()):
-            return Comparison()
-        return Comparison("probabilities" if _from_sigmoid(output) else "logits")
+            return Criterion()
+        return Criterion("probabilities" if _from_sigmoid(output) else "logits")
     axis = _class_axis(output.shape, targets.shape)
     if axis is None:
         return None
     _check_labels(labels, output.shape[axis])
-    return Comparison(_scores(output, axis), axis)
+    return Criterion(_scores(output, axis), axis)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

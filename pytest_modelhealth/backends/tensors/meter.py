@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from pytest_modelhealth.backends import kernel
-from pytest_modelhealth.backends.torch.reductions import Reducer, device_reducer, host_reducer
-from pytest_modelhealth.backends.torch.unpacking import (
+from pytest_modelhealth.backends.tensors.reductions import Reducer, device_reducer, host_reducer
+from pytest_modelhealth.backends.tensors.unpacking import (
     PLAIN,
     change,
     flat_reals,

@@ -16,7 +16,7 @@ from pytest_modelhealth.spec.recipes import Recipe
 
 BATCH, LENGTH = 8, 16
 _LAZY_FEATURES, _LAZY_CHANNELS = 16, 3
-_MOST_LAYOUTS, _MOST_TABLES = 24, 12
+_MOST_FORMS, _MOST_TABLES = 24, 12
 _SIDES = {1: (64, 128, 1024), 2: (32, 28, 64, 16, 8, 48, 96, 128, 224), 3: (16, 32, 8)}
 _LARGEST = {1: 65536, 2: 512, 3: 64}
 _SEQUENCE_ARGUMENT = re.compile(
@@ -36,7 +36,7 @@ _ROW_WISE = (
 )
 
 
-class Layout(NamedTuple):
+class Form(NamedTuple):
     """A form of input with one free size: a length, or the side of an image."""
 
     inputs: Callable[[int, bool], Any]  # from the size, and whether the sequence axis comes first
@@ -44,48 +44,48 @@ class Layout(NamedTuple):
     largest: int = 1024
 
 
-def evident_layout(model: nn.Module) -> Layout | None:
-    """The layout of a plain chain of row-wise layers, which needs no trial."""
+def evident_form(model: nn.Module) -> Form | None:
+    """The form of a plain chain of row-wise layers, which needs no tryout."""
     layers = [module for module in model.modules() if type(module) is not nn.Sequential]
     if not layers or not all(type(layer) in _ROW_WISE for layer in layers[1:]):
         return None
     if type(layers[0]) in (nn.Linear, nn.Embedding):
-        return next(_layouts_of(layers[0], model))
+        return next(_forms_of(layers[0], model))
     return None
 
 
-def layouts_for(model: nn.Module, forward: Forward, padded: bool) -> list[Layout]:
-    """The layouts of the model's layers, as the one defined first need not be called first."""
+def forms_for(model: nn.Module, forward: Forward, padded: bool) -> list[Form]:
+    """The forms of the model's layers, as the one defined first need not be called first."""
     others = forward.required[1:]
     if padded and not any(map(MASK.search, others)):
         others += list(filter(MASK.search, forward.names[1:]))[:1]
     # Ids too small for a table would pass unnoticed, so the largest table is tried first.
     layers = sorted(model.modules(), key=lambda layer: -getattr(layer, "num_embeddings", 0))
-    found: dict[str, Layout] = {}
+    found: dict[str, Form] = {}
     for layer in layers:
-        for layout in _layouts_of(layer, model):
-            if fitted := _with_other_arguments(layout, others, model) if others else layout:
+        for form in _forms_of(layer, model):
+            if fitted := _with_other_arguments(form, others, model) if others else form:
                 found.setdefault(repr(fitted.inputs(LENGTH, False)), fitted)
-        if len(found) >= _MOST_LAYOUTS:
+        if len(found) >= _MOST_FORMS:
             break
     return list(found.values())
 
 
-def _layouts_of(layer: nn.Module, model: nn.Module) -> Iterator[Layout]:
+def _forms_of(layer: nn.Module, model: nn.Module) -> Iterator[Form]:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-        yield _token_layout(layer.num_embeddings, model)
+        yield _token_form(layer.num_embeddings, model)
     elif isinstance(layer, nn.modules.conv._ConvNd):
-        yield _image_layout(layer, model)
+        yield _image_form(layer, model)
         if len(layer.kernel_size) == 1:
-            yield _sequence_layout(layer.in_channels or _LAZY_CHANNELS, model)
+            yield _sequence_form(layer.in_channels or _LAZY_CHANNELS, model)
     elif isinstance(layer, nn.Linear | nn.RNNCellBase):
         features = layer.in_features if isinstance(layer, nn.Linear) else layer.input_size
-        yield Layout(lambda n, turn: synthetic.normal(BATCH, features or _LAZY_FEATURES), (0,))
-        yield _sequence_layout(features or _LAZY_FEATURES, model)
+        yield Form(lambda n, turn: synthetic.normal(BATCH, features or _LAZY_FEATURES), (0,))
+        yield _sequence_form(features or _LAZY_FEATURES, model)
     elif isinstance(layer, nn.RNNBase):
-        yield _sequence_layout(layer.input_size, model)
+        yield _sequence_form(layer.input_size, model)
     elif isinstance(layer, nn.MultiheadAttention):
-        yield _sequence_layout(layer.embed_dim, model)
+        yield _sequence_form(layer.embed_dim, model)
 
 
 def _axes(length: int, sequence_first: bool) -> tuple[int, int]:
@@ -103,20 +103,20 @@ def _lengths(model: nn.Module) -> tuple[int, ...]:
     return tuple(dict.fromkeys((LENGTH, 12, *_table_sizes(model), 4)))
 
 
-def _token_layout(vocab: int, model: nn.Module) -> Layout:
+def _token_form(vocab: int, model: nn.Module) -> Form:
     def inputs(length: int, sequence_first: bool) -> Recipe:
         if not length:  # one id a row
             return synthetic.labels(BATCH, classes=vocab)
         return synthetic.tokens(*_axes(length, sequence_first), vocab=vocab)
 
-    return Layout(inputs, (*_lengths(model), 0))
+    return Form(inputs, (*_lengths(model), 0))
 
 
-def _sequence_layout(features: int, model: nn.Module) -> Layout:
-    return Layout(lambda n, turn: synthetic.normal(*_axes(n, turn), features), _lengths(model))
+def _sequence_form(features: int, model: nn.Module) -> Form:
+    return Form(lambda n, turn: synthetic.normal(*_axes(n, turn), features), _lengths(model))
 
 
-def _image_layout(layer: nn.modules.conv._ConvNd, model: nn.Module) -> Layout:
+def _image_form(layer: nn.modules.conv._ConvNd, model: nn.Module) -> Form:
     axes, channels = len(layer.kernel_size), layer.in_channels or _LAZY_CHANNELS
     sides = _SIDES[axes]
     if layer.transposed:  # a generator, which starts from a small code
@@ -134,9 +134,7 @@ def _image_layout(layer: nn.modules.conv._ConvNd, model: nn.Module) -> Layout:
     # A single patch would fit any table of positions, by broadcasting.
     least = 1 if layer.transposed else min(2 * layer.stride[0], max(sides))
     most = max(_LARGEST[axes], least)
-    return Layout(
-        inputs, tuple(side for side in dict.fromkeys(sides) if least <= side <= most), most
-    )
+    return Form(inputs, tuple(side for side in dict.fromkeys(sides) if least <= side <= most), most)
 
 
 def _strides(layer: nn.Module) -> bool:
@@ -144,12 +142,12 @@ def _strides(layer: nn.Module) -> bool:
     return stride in (2, 4, (2, 2), (4, 4))
 
 
-def _with_other_arguments(layout: Layout, others: list[str], model: nn.Module) -> Layout | None:
-    """The layout with a value for each further required argument, if its name tells which."""
-    sample = layout.inputs(LENGTH, False)
+def _with_other_arguments(form: Form, others: list[str], model: nn.Module) -> Form | None:
+    """The form with a value for each further required argument, if its name tells which."""
+    sample = form.inputs(LENGTH, False)
     padding, labelled = (any(map(kind.search, others)) for kind in (MASK, LABELS))
     translates = any(isinstance(one, nn.TransformerDecoderLayer) for one in model.modules())
-    lengths = tuple(filter(None, layout.sizes))
+    lengths = tuple(filter(None, form.sizes))
     if (
         sample.name == "tokens"
         and len(others) == padding + labelled
@@ -157,7 +155,7 @@ def _with_other_arguments(layout: Layout, others: list[str], model: nn.Module) -
     ):
         vocab = dict(sample.settings)["vocab"]
         tokens = partial(synthetic.tokens, BATCH, vocab=vocab, padding=padding, labels=labelled)
-        return Layout(lambda n, turn: tokens(n), lengths)
+        return Form(lambda n, turn: tokens(n), lengths)
     if sample.name != "images" and lengths and all(map(_SEQUENCE_ARGUMENT.search, others)):
-        return Layout(lambda n, turn: (layout.inputs(n, turn),) * (1 + len(others)), lengths)
+        return Form(lambda n, turn: (form.inputs(n, turn),) * (1 + len(others)), lengths)
     return None

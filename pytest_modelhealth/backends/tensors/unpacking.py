@@ -59,6 +59,11 @@ def _is_freed(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() == 0
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether it has an ordinary shape, which sparse and nested tensors lack."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def is_sparse(tensor: Tensor) -> bool:
     return not (tensor.layout == torch.strided or tensor.is_nested or tensor.is_mkldnn)
 

@@ -18,14 +18,14 @@ from typing import Any
 
 import torch
 
-from pytest_modelhealth.backends.torch.activations import Activations
-from pytest_modelhealth.backends.torch.balance import gradient_balances
+from pytest_modelhealth.backends.tensors.ledger import Ledger
+from pytest_modelhealth.backends.torch.capture.activations import Activations
+from pytest_modelhealth.backends.torch.capture.balance import gradient_balances
+from pytest_modelhealth.backends.torch.capture.keeping import Keeping
+from pytest_modelhealth.backends.torch.capture.weights import Weights
 from pytest_modelhealth.backends.torch.intercept import listening
-from pytest_modelhealth.backends.torch.keeping import Keeping
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
-from pytest_modelhealth.backends.torch.ledger import Ledger
-from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
-from pytest_modelhealth.backends.torch.weights import Weights
+from pytest_modelhealth.backends.torch.trees import copied, tensors_in
 from pytest_modelhealth.dump.records import Chunk, Record
 from pytest_modelhealth.dump.statistics import statistic
 
@@ -37,11 +37,6 @@ class ModelCall:
     layer: Layer
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-def copied(value: Any) -> Any:
-    """The same structure with fresh tensors, outside any graph."""
-    return map_tensors(lambda t: t.detach().clone().requires_grad_(t.requires_grad), value)
 
 
 class Recorder:

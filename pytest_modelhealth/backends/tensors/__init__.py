@@ -1,0 +1,1 @@
+"""Measuring and comparing tensors, for every backend. Arrays come here as torch tensors."""

@@ -1,0 +1,1 @@
+"""The statistics of every step: activations, gradients, weights and updates."""
