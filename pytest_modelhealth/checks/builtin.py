@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from pytest_modelhealth.checks import (
     collapse,
     dependence,
-    idle,
     initial_loss,
     loops,
     losses,
@@ -42,7 +41,8 @@ _OF_NUMBERS: dict[str, Check] = {
     "initial-loss": initial_loss.check,
 }
 _OF_STRUCTURE: tuple[Check, ...] = (
-    idle.check,
+    loops.no_gradient,
+    loops.uncleared,
     unregistered.check,
     losses.misuse,
     dependence.leaks,

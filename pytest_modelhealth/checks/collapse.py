@@ -9,11 +9,15 @@ from pytest_modelhealth.checks.evidence import Evidence
 from pytest_modelhealth.dump.finding import Finding
 
 COLLAPSED = 3e-5
+ABOVE_ROUNDING = 3e-7
 SUDDEN_COLLAPSE = 0.02
 
 
 def _is_collapsed(probe: dict[str, Any]) -> bool:
     """A start that training has left behind counts only if the samples cancelled exactly."""
+    is_sudden = probe["spread_before"] > SUDDEN_COLLAPSE
+    if is_sudden and probe.get("on_offset") and probe["spread"] > ABOVE_ROUNDING:
+        return False  # the samples still differ, beside a bias that dwarfs them
     return bool(probe["spread"] < COLLAPSED and (not probe.get("at_start") or probe["cancels"]))
 
 

@@ -39,7 +39,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             yield skip(kind, f"{call['rows']} targets are too few")
         elif head and _is_trained(evidence, head):
             yield evidence.note(
-                kind, head.name, f"{message}, as from a trained head on new targets"
+                kind, head.name, f"{message}, as from a trained or scaled head on new targets"
             )
         elif (
             call.get("handicap", 0) > MARGIN and call["min"] > -LARGEST_MARGIN and call["rows"] > 7

@@ -1,10 +1,10 @@
-"""Mistakes that only a user's own loop can make, all of which leave weights where they were."""
+"""Mistakes that only a user's own loop can make."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from pytest_modelhealth.checks import updates
+from pytest_modelhealth.checks import idle, updates
 from pytest_modelhealth.checks.evidence import Evidence, skip
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import common_ancestor
@@ -20,6 +20,35 @@ def not_updated(evidence: Evidence) -> Iterator[Finding]:
             yield found
     yield from _unstepped(evidence)
     yield from _unheld(evidence)
+
+
+def uncleared(evidence: Evidence) -> Iterator[Finding]:
+    for facts in evidence.probes("uncleared"):
+        yield evidence.finding(
+            "exploding",
+            "optimizer",
+            "each step's gradients are added to those of all earlier steps",
+            "the loop never calls this optimizer's zero_grad().",
+            step=evidence.indices[:2][-1],
+            location=facts["location"],
+            optimizer=facts["optimizer"],
+        )
+
+
+def no_gradient(evidence: Evidence) -> Iterator[Finding]:
+    """With no backward pass at all, no layer is to blame."""
+    has_gradients = any(evidence.was_measured(one.name, "grad") for one in evidence.trainable)
+    if has_gradients or any(step.losses for step in evidence.early) or not evidence.trainable:
+        yield from idle.check(evidence)
+        return
+    yield evidence.finding(
+        idle.KIND,
+        "loss",
+        "the optimizer steps, but no backward pass comes before it",
+        "the loop does not call loss.backward().",
+        location=next((facts["location"] for facts in evidence.probes("cleared")), None),
+        parameters=len(evidence.trainable),
+    )
 
 
 def _cleared(evidence: Evidence) -> Iterator[Finding]:

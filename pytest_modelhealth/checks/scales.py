@@ -74,6 +74,12 @@ def _fading(
     level = levels[chain.index(trained[0])]
     culprit, is_sudden = steepest(evidence, chain, [min(one, back) for one in levels])
     shrink = times(back / level)
+    if is_sudden and _is_beside(evidence, culprit, starved):
+        hint = "its result is cancelled or shrunk on its way to the loss."
+        message = f"its gradient is {shrink} smaller than that of the last layers"
+        return evidence.finding(
+            "vanishing-gradient", trained[-1].name, message, hint, ratio=level / back, limit=limit
+        )
     sizes = [_size(evidence, node.name, "output") for node in chain]
     return evidence.finding(
         "vanishing-gradient",
@@ -91,6 +97,12 @@ def _fading(
         < min(sizes[len(starved) :] or sizes)
         < FADED * max(sizes[0], _size(evidence, chain[0].name, "input")),
     )
+
+
+def _is_beside(evidence: Evidence, node: Node, starved: list[Node]) -> bool:
+    """Whether a layer only runs after the starved ones, and reads the batch itself."""
+    is_known = any(one.inputs for one in evidence.running_order)
+    return is_known and node.is_leaf and not node.inputs and node not in starved
 
 
 def exploding(evidence: Evidence) -> Iterator[Finding]:

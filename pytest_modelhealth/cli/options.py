@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import ast
 from collections.abc import Iterable
-from functools import reduce
-from importlib import import_module
 from typing import Any
 
-from pytest_modelhealth.errors import ArgumentError
+from pytest_modelhealth.spec.expressions import EXAMPLES, value_of
 
 _FLAGS = {
     "overrides": ("KEY=VALUE", "change a key of the config; may repeat"),
     "user_dir": ("DIR", "a folder to import your code from"),
     "component": ("NAME", "which model of the config or run is meant"),
-    "inputs": ("RECIPE", "the batch, such as 'synthetic.tokens(4, 16, vocab=100)'"),
-    "targets": ("RECIPE", "such as 'synthetic.labels(4, classes=10)'"),
+    "inputs": ("RECIPE", f"the batch, such as '{EXAMPLES['inputs']}'"),
+    "targets": ("RECIPE", f"such as '{EXAMPLES['targets']}'"),
     "loss": ("FUNCTION", "the dotted name of loss(output, targets)"),
     "compute_loss": ("FUNCTION", "the dotted name of compute_loss(model, inputs, targets)"),
     "output": ("KEY", "the prediction: a key, an index or a module path"),
@@ -30,8 +27,8 @@ _FLAGS = {
     "seed": ("N", "the seed of weights and synthetic data (default: 0)"),
     "device": ("NAME", "such as cpu or cuda:1"),
     "checks": ("KINDS", "the kinds of check to run, with commas between them"),
-    "allow": ("WAIVER", 'such as \'Allow("no-gradient", "pooler", reason="unused")\'; may repeat'),
-    "watch": ("RULE", "such as 'TensorOverflowWatchpoint(\"**:output\")'; may repeat"),
+    "allow": ("WAIVER", f"such as '{EXAMPLES['allow']}'; may repeat"),
+    "watch": ("RULE", f"such as '{EXAMPLES['watch']}'; may repeat"),
     "causal": ("BOOL", "check that no position reads a later one"),
     "padding_mask": ("KEY", "the input whose zeros mark padding"),
     "batch_dim": ("AXIS", "the axis of independent samples, or None"),
@@ -66,9 +63,9 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _value(name: str, text: Any) -> Any:
     if name in ("allow", "watch"):
-        return [_expression(name, one) for one in text]
+        return [value_of(one, name, f"--{name}") for one in text]
     if name in ("inputs", "targets"):
-        return _expression(name, text)
+        return value_of(text, name, f"--{name}")
     if name in ("loss", "compute_loss"):
         return _late_function(text, f"--{name.replace('_', '-')}")
     if name in ("optimizer", "scheduler"):
@@ -87,35 +84,3 @@ def _late_function(dotted: str, flag: str) -> Any:
     from pytest_modelhealth.spec.config.targets import function_from
 
     return lambda *arguments: function_from(dotted, flag)(*arguments)
-
-
-def _expression(name: str, text: str) -> Any:
-    try:
-        return _evaluated(ast.parse(text.strip(), mode="eval").body)
-    except ArgumentError:
-        raise
-    except (SyntaxError, ValueError, TypeError, AttributeError) as error:
-        raise ArgumentError(
-            f"--{name} {text!r:.80} is not valid ({getattr(error, 'msg', error)}). "
-            f"Write it as in the marker: {_FLAGS[name][1]}."
-        ) from None
-
-
-def _evaluated(node: ast.expr) -> Any:
-    """Literals, and calls of this package's public names."""
-    match node:
-        case ast.Call(func, args, keywords):
-            path = ast.unparse(func).split(".")
-            if any(part.startswith("_") for part in path):
-                raise ValueError(f"{ast.unparse(func)} is not public")
-            function: Any = reduce(getattr, path, import_module("pytest_modelhealth"))
-            named = {str(keyword.arg): _evaluated(keyword.value) for keyword in keywords}
-            return function(*map(_evaluated, args), **named)
-        case ast.Tuple(elements):
-            return tuple(map(_evaluated, elements))
-        case ast.Dict(keys, values):
-            pairs = zip(keys, values, strict=True)
-            return {_evaluated(key): _evaluated(value) for key, value in pairs if key}
-        case ast.Name(word):
-            raise ValueError(f"{word} is neither a call nor a quoted string")
-    return ast.literal_eval(node)

@@ -24,6 +24,7 @@ _BETWEEN = "a residual, an activation, a scale or a dropout between the two chan
 _REORDERED = "the layers run in another order, or the data changed."
 _LOSS = "a term, a weight or the reduction of the loss changed."
 _BACKWARD = "a scale, a detach or a term of the loss changed what flows back to it."
+_BEHIND = "a scale or a detach around this layer changed what flows back past it."
 _STEP = "the optimizer, its schedule, weight decay or clipping changed."
 _LATER = "something that only training brings out has changed."
 
@@ -87,7 +88,7 @@ class _Tracer:
         shift = min(found, key=lambda one: self._places[one.layer], default=None)
         shift = shift or next((one for one in loss if one.excess > _SUSPECT), None)
         if shift is None:
-            return self._cause(self._worst_gradient(), _BACKWARD, forward=True)
+            return self._of_backward()
         if shift.layer is None:
             return self._cause(shift, _LOSS, forward=True)
         if shift.key.startswith("input") or self._input_was_resized(shift.layer):
@@ -121,6 +122,26 @@ class _Tracer:
         cause.message = f"after it, the {shift.measure.title} of {layer.name} {_went(shift)}"
         cause.successor = layer.name
         return cause
+
+    def _of_backward(self) -> Cause:
+        """Where all gradients up to some layer have changed, the change lies just behind that."""
+        worst = self._worst_gradient()
+        cause, ran = self._cause(worst, _BACKWARD, forward=True), self._first_gradients()
+        changed = [shift for shift in ran if abs(shift.first_change or 0) > _ROUNDING]
+        layers = list(dict.fromkeys(shift.layer for shift in ran))
+        if worst.key != "reached" and len({shift.layer for shift in changed}) > 1:
+            last = layers.index(changed[-1].layer)
+            if changed[0].layer is layers[0] and (after := next(iter(layers[last + 1 :]), None)):
+                cause.message = f"before it, in {cause.layer} for one, {cause.message}"
+                cause.layer, cause.hint = after.name, _BEHIND
+        return cause
+
+    def _first_gradients(self) -> list[Shift]:
+        """Of the layers that ran, if the own seed repeats all up to the backward pass."""
+        if not self._comparison.old.same_start(self._comparison.new):
+            return []
+        shifts = (one for one in self._comparison.shifts if one.key == "grad")
+        return [one for one in shifts if one.layer and "output" in one.layer.bands]
 
     def _worst_gradient(self) -> Shift:
         """Where a gradient is lost altogether, the cut lies behind the last such layer."""

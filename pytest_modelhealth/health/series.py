@@ -79,14 +79,16 @@ class Series:
         return _masked(self._table.values, self._table.present)
 
     @overload
-    def __getitem__(self, key: str) -> NDArray[np.float64]: ...
+    def __getitem__(self, key: str | slice) -> NDArray[np.float64]: ...
 
     @overload
     def __getitem__(self, key: int) -> float: ...
 
-    def __getitem__(self, key: str | int) -> NDArray[np.float64] | float:
-        """A layer's values, one a step. A series of one row also takes a step: `loss[-1]`."""
+    def __getitem__(self, key: str | int | slice) -> NDArray[np.float64] | float:
+        """A layer's values, one a step. A series of one row also takes a step or a slice."""
         table = self._table
+        if isinstance(key, slice) and len(table.layers) == 1:
+            return self[table.layers[0]][key]
         if isinstance(key, int) and len(table.layers) == 1:
             column = table.steps.index(pick_step(key, table.steps))
             if not table.present[0, column]:

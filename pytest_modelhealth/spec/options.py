@@ -76,7 +76,8 @@ _Parser = Callable[[str, Any], Any]
 
 
 def _refuse(name: str, value: Any, expected: str) -> ModelHealthError:
-    return ArgumentError(f"{name}={value!r:.80} is not valid: {name} must be {expected}.")
+    shown = f"<{type(value).__name__} object>" if "\n" in repr(value) else f"{value!r:.80}"
+    return ArgumentError(f"{name}={shown} is not valid: {name} must be {expected}.")
 
 
 def _optional(parse: _Parser) -> _Parser:

@@ -111,7 +111,7 @@ def graphs(
 
 
 def normal(
-    *sizes: _Shape, mean: float = 0.0, std: float = 1.0, shape: _Shape | None = None
+    *sizes: _Shape, mean: float = 0.0, std: float = 1.0, shape: int | Sequence[int] | None = None
 ) -> Recipe:
     """Normally distributed floats. A config file gives the sizes as `shape`."""
     if _real(normal, "std", std) < 0:
@@ -120,7 +120,7 @@ def normal(
 
 
 def uniform(
-    *sizes: _Shape, low: float = 0.0, high: float = 1.0, shape: _Shape | None = None
+    *sizes: _Shape, low: float = 0.0, high: float = 1.0, shape: int | Sequence[int] | None = None
 ) -> Recipe:
     """Floats spread evenly from `low` to `high`. A config file gives the sizes as `shape`."""
     if _real(uniform, "high", high) < _real(uniform, "low", low):
@@ -128,7 +128,7 @@ def uniform(
     return _recipe(uniform, _shape(uniform, sizes, shape), low=low, high=high)
 
 
-def labels(*sizes: _Shape, classes: int = 2, shape: _Shape | None = None) -> Recipe:
+def labels(*sizes: _Shape, classes: int = 2, shape: int | Sequence[int] | None = None) -> Recipe:
     """Class indices below `classes`, as balanced as the shape allows."""
     classes = _count(labels, "classes", classes)
     return _recipe(labels, _shape(labels, sizes, shape), always="classes", classes=classes)

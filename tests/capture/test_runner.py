@@ -238,3 +238,14 @@ def test_weights_that_move_to_new_memory_between_steps_are_followed():
 def test_a_run_inside_inference_mode():
     with torch.inference_mode():
         assert examine(mlp).update_ratio() > 0
+
+
+def test_inputs_with_no_tensor_get_advice_beside_the_models_own_error():
+    with pytest.raises(TypeError) as raised:
+        examine(lambda: nn.Linear(2, 2), inputs=torch.ones(4, 2).numpy())
+    assert "inputs= is a ndarray, with no tensor" in raised.value.__notes__[-1]
+
+
+def test_the_loss_can_be_sliced():
+    loss = examine(lambda: nn.Linear(2, 2), checks=()).loss
+    assert loss[1:].tolist() == [loss[1], loss[2]]

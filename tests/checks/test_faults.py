@@ -622,6 +622,36 @@ def mean_of_a_norm_with_gains(bug):
     return classifier(norm=nn.LayerNorm(WIDTH), odd=mean, head=dense(1, CLASSES))
 
 
+@fault("no-gradient", "loss", ".item()")
+def auxiliary_loss_taken_as_a_number(bug):
+    def loss(outputs, targets):
+        extra = F.cross_entropy(outputs[1], targets)
+        return F.cross_entropy(outputs[0], targets) + 0.4 * (extra.item() if bug else extra)
+
+    heads = {"main": dense(12, CLASSES), "aux": dense(12, CLASSES)}
+    model = Apply(lambda x, m: (m.main(x), m.aux(x)), **heads)
+    return classifier() | {"model": model, "loss": loss}
+
+
+@fault("vanishing-gradient", "router")
+def gate_divided_by_itself(bug):
+    def route(x, m):
+        gate = m.router(x).softmax(1).amax(1, keepdim=True)
+        return m.head(m.expert(x) * (gate / gate.sum(1, keepdim=True) if bug else gate))
+
+    model = Apply(route, router=dense(12, 4), expert=dense(12), head=dense(outputs=CLASSES))
+    return classifier() | {"model": model}
+
+
+@fault("symmetric-init", "pool.queries")
+def learned_queries_that_start_equal(bug):
+    queries = nn.Embedding(6, WIDTH)
+    if bug:
+        nn.init.zeros_(queries.weight)
+    pool = Apply(lambda x, m: (x[:, None] + m.queries.weight).tanh().mean(1), queries=queries)
+    return classifier(pool=pool)
+
+
 def run(build, bug):
     torch.manual_seed(0)
     return examine(**build(bug))

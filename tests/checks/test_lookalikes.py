@@ -43,6 +43,17 @@ def scaled(branch, start):
 
 
 @healthy()
+def prior_bias_over_a_quiet_tower():
+    head = dense(outputs=CLASSES, std=1e-5, bias=-4.6)
+    return classifier(head=head) | {"optimizer": lambda m: torch.optim.SGD(m.parameters(), 1e-5)}
+
+
+@healthy()
+def quantiser_that_learns_its_range():
+    return classifier(quantiser=pytest.importorskip("torch.ao.quantization").FakeQuantize())
+
+
+@healthy()
 def bias_before_batch_norm():
     return classifier(norm=nn.BatchNorm1d(WIDTH))
 

@@ -79,3 +79,50 @@ def test_code_beside_the_file_imports_and_the_model_may_be_the_top_level():
 def test_a_mistake_names_the_file(text, message):
     with pytest.raises(ModelHealthError, match=f"net.modelhealth.toml.*{message}"):
         options_of(write("net.modelhealth.toml", text))
+
+
+def test_values_may_be_written_as_in_the_marker():
+    write(
+        "net.modelhealth.toml",
+        'inputs = "synthetic.normal(5, 2)"\n'
+        """allow = ['Allow("no-gradient", "pooler", reason="unused")']\n"""
+        f"""watch = 'TensorTooLargeWatchpoint("weight", max_gt=-9)'\n{MODEL}""",
+    )
+    health = examine("net.modelhealth.toml")
+    assert [finding.kind for finding in health.findings] == ["watchpoint"]
+    assert "matches no layer (unused)" in health.notes[0].message
+    assert health.stat("count", of="input", step=0).max() == 10
+
+
+def test_quoted_numbers_in_a_list_are_numbers():
+    write(
+        "net.modelhealth.toml",
+        'optimizer = {_target_ = "torch.optim.Adam", betas = ["0.5", "0.9"]}\n'
+        'inputs = {_target_ = "pytest_modelhealth.synthetic.normal", shape = ["5", "2"]}\n'
+        f"{MODEL}",
+    )
+    assert examine("net.modelhealth.toml").stat("count", of="input").max() == 10
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('inputs = "torch.randn(4, 2)"', "torch.randn is not one of the plugin's public names"),
+        ('inputs = {_target_ = "synthetic.normal"}', "Write 'pytest_modelhealth.synthetic.normal'"),
+        ('optimizer = {_target_ = "torch.optim.Adam", betas = "(0.9, 0.99)"}', "betas.*a list"),
+    ],
+)
+def test_a_spelling_from_python_gets_the_one_that_works(line, message):
+    write("net.modelhealth.toml", f"{line}\n{MODEL}")
+    with pytest.raises(ModelHealthError, match=message):
+        examine("net.modelhealth.toml")
+
+
+def test_the_model_section_may_be_a_hugging_face_config():
+    pytest.importorskip("transformers")
+    write(
+        "net.modelhealth.toml",
+        'overrides = {n_layer = "1"}\n[model]\nmodel_type = "gpt2"\nn_embd = 16\nn_head = 2\n'
+        "vocab_size = 50\n",
+    )
+    assert examine("net.modelhealth.toml", checks=()).grad_norm("h.*").layers == ("h.0",)

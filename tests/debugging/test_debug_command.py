@@ -115,7 +115,7 @@ def test_options_are_spelled_as_in_the_marker(debug):
         (["net.yaml", "--layers", "99"], "Positions run from 0 to 16"),
         (["net.yaml", "--layers", "block"], "Did you mean 'blocks'"),
         (["net.yaml", "--steps", "0"], "steps must be"),
-        (["net.yaml", "--inputs", "print(1)"], "Write it as in the marker"),
+        (["net.yaml", "--inputs", "print(1)"], "not one of the plugin's public names"),
         (["net.yaml", "--break-at", "nothing"], "matches no layer"),
         (["net.yaml", "--inputs", "synthetic.normal(2, 3)"], "x = part(x)"),
     ],

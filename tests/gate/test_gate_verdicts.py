@@ -232,3 +232,9 @@ def test_the_users_own_training_loop_is_gated(project, seeding, builds):
     project.edit("reordered", "frozen")
     project.gate()
     assert project.findings() == [("structure", "stem")]
+
+
+def test_a_change_in_the_backward_pass_alone_is_named_where_it_begins(gated):
+    gated.edit("skip")
+    gated.gate().assert_outcomes(failed=1)
+    assert gated.report()[0]["findings"][0]["layer"] == "blocks.1.norm"

@@ -265,3 +265,49 @@ def test_the_marker_keeps_the_dump_and_calls_the_lifecycle_hooks(pytester):
     assert events == ["run", "start 0", "end 0", "start 1", "end 1", "32"]
     (folder,) = (pytester.path / "dumps").iterdir()
     assert DumpAnalyzer(folder).get_iterations() == [0, 1]
+
+
+def test_a_loop_that_never_clears_its_gradients_is_named():
+    def main():
+        optimizer = Adam((model := mlp()).parameters())
+        while True:
+            F.cross_entropy(model(batch()[0]), batch()[1]).backward()
+            optimizer.step()
+
+    (finding,) = examine(train=main).findings
+    assert (finding.kind, finding.layer, finding.step) == ("exploding", "optimizer", 1)
+    assert "zero_grad" in finding.hint
+    assert finding.source == "optimizer.step()"
+
+
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda model: model.zero_grad(),
+        lambda model: model.zero_grad(set_to_none=False),
+        lambda model: [p.grad.data.zero_() for p in model.parameters()],
+    ],
+)
+def test_every_way_of_clearing_counts_between_accumulated_passes(clear):
+    def main():
+        optimizer = Adam((model := mlp()).parameters())
+        while True:
+            for seed in range(2):
+                F.cross_entropy(model(batch(seed=seed)[0]), batch(seed=seed)[1]).backward()
+            optimizer.step()
+            clear(model)
+
+    examine(train=main).assert_healthy()
+
+
+def test_a_loop_with_no_backward_pass_is_one_finding():
+    def main():
+        optimizer = Adam((model := mlp()).parameters())
+        while True:
+            optimizer.zero_grad()
+            F.cross_entropy(model(batch()[0]), batch()[1])
+            optimizer.step()
+
+    (finding,) = examine(train=main).findings
+    assert (finding.kind, finding.layer) == ("no-gradient", "loss")
+    assert "loss.backward()" in finding.hint

@@ -19,6 +19,8 @@ class Block(nn.Module):
 
     def forward(self, x):
         update = torch.tanh(self.linear(self.norm(x)))
+        if self.residual == "detached":
+            return x.detach() + update
         return x + update if self.residual else update
 
 class Net(nn.Module):
@@ -30,6 +32,8 @@ class Net(nn.Module):
             torch.rand(3)
         self.stem = nn.Linear(8, 16)
         blocks = [Block(), Block("residual" not in EDITS), Block()]
+        if "skip" in EDITS:
+            blocks[1].residual = "detached"
         self.blocks = nn.Sequential(*([blocks[0]] * 3 if "shared" in EDITS else blocks))
         self.head = nn.Linear(16, 4)
         self.stem.requires_grad_("frozen" not in EDITS)

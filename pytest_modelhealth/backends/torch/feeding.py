@@ -16,11 +16,13 @@ from pytest_modelhealth.backends.torch.inference.inputs import infer_inputs
 from pytest_modelhealth.backends.torch.inference.losses import InferredLoss, scalar_loss
 from pytest_modelhealth.backends.torch.inference.placing import Placer
 from pytest_modelhealth.backends.torch.inference.user_loss import UserLoss
-from pytest_modelhealth.backends.torch.trees import copied
-from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.backends.torch.trees import copied, tensors_in
+from pytest_modelhealth.errors import ModelHealthError, add_note
 from pytest_modelhealth.spec.fields import Fields
 from pytest_modelhealth.spec.options import Options
 from pytest_modelhealth.spec.recipes import recipes_in
+
+_PASS = "Pass tensors, a DataLoader, or a recipe such as synthetic.normal(4, 16)."
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,15 @@ class Feed:
         return replace(kept.with_arguments(args, kwargs), targets=copied(kept.targets))
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
-        return model(*batch.args, **batch.kwargs)
+        __tracebackhide__ = True
+        try:
+            return model(*batch.args, **batch.kwargs)
+        except (TypeError, AttributeError) as error:
+            if not tensors_in((batch.args, batch.kwargs)):
+                add_note(
+                    error, f"inputs= is a {type(batch.inputs).__name__}, with no tensor. {_PASS}"
+                )
+            raise
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
         return scalar_loss(self._loss(output, batch.targets), self._loss.origin)

@@ -59,8 +59,9 @@ class _Estimate:
                 f" {in_units(self.total)} of memory (weights {in_units(self.weights)}, gradients "
                 f"{in_units(self.trainable)}, optimizer state {in_units(2 * self.trainable)}, "
                 f"snapshot {in_units(self.trainable)}), and the limit is {in_units(limit.size)} "
-                f"({limit.origin}). Shrink it with overrides, to fewer and narrower layers, or "
-                f"raise the limit with the environment variable {VARIABLE}, such as 64GiB."
+                f"({limit.origin}). Give it fewer and narrower layers, in its factory or with "
+                f"overrides of its config, or raise the limit with the environment variable "
+                f"{VARIABLE}, such as 64GiB."
             )
 
 
@@ -88,7 +89,8 @@ def memory_guard(factory: Callable[[], Any] | None = None) -> Iterator[None]:
             raise
         raise ModelHealthError(
             "The model is too large: building it ran out of memory, with a limit of "
-            f"{in_units(guard.limit.size)} ({guard.limit.origin}). Shrink it with overrides."
+            f"{in_units(guard.limit.size)} ({guard.limit.origin}). "
+            "Shrink it, in its factory or with overrides of its config."
         ) from error
     finally:
         hook.remove()

@@ -82,8 +82,10 @@ def _text_as_declared(text: str, parameter: Parameter | None, where: str) -> Any
         return as_boolean(text)
     if kinds == {"str"} and word in _BOOLEANS:
         return str(text)
-    if isinstance(text, Unclear) or not kinds or not kinds <= {"int", "float"}:
+    if isinstance(text, Unclear) or not takes_numbers(parameter):
         return clear(text)
+    if re.fullmatch(r"\([-+\d.e_ ]+,[-+\d.e_, ]*\)", word):
+        raise ArgumentError(f"{where} is the text {text!r:.60}. Write a list: [{word[1:-1]}].")
     if re.fullmatch(r"[-+]?\d+,\d+", word):
         raise ArgumentError(f"{where} is {text!r}. Write a number with a point and no comma.")
     for number in (int, float):
@@ -97,6 +99,11 @@ def _text_as_declared(text: str, parameter: Parameter | None, where: str) -> Any
 def as_boolean(text: str) -> bool | str:
     """The boolean that the text spells, or the text."""
     return _BOOLEANS.get(text.strip().lower(), text)
+
+
+def takes_numbers(parameter: Parameter | None) -> bool:
+    kinds = declared_kinds(parameter)
+    return bool(kinds) and kinds <= {"int", "float"}
 
 
 def declared_kinds(parameter: Parameter | None) -> set[str]:

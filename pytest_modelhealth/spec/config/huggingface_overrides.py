@@ -6,10 +6,12 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from inspect import Parameter
 from itertools import cycle, islice
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.spec.config.arguments import as_declared
 from pytest_modelhealth.spec.config.overrides import Override, overridden
 from pytest_modelhealth.spec.config.source import ConfigSource
 from pytest_modelhealth.spec.config.tree import copied
@@ -62,7 +64,11 @@ def _by_own_name(override: Override, config: Any) -> tuple[str, Any]:
     for part in override.path:
         path.append(_own_name(config, part))
         config = getattr(config, part, None)
-    return override.action + ".".join(path), override.value
+    value = override.value
+    if isinstance(value, str):  # the field's present value says whether a number is meant
+        field = Parameter("field", Parameter.KEYWORD_ONLY, default=config)
+        value = as_declared(value, field, override.key)
+    return override.action + ".".join(path), value
 
 
 def _consistent(saved: Any, wanted: dict[str, Any], asked: set[str]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from pytest_modelhealth.spec.config.source import ConfigSource
 from pytest_modelhealth.spec.config.targets import function_from, instantiate, is_call, target_of
 from pytest_modelhealth.spec.config.tree import children, clear
 from pytest_modelhealth.spec.config.user_code import importable
+from pytest_modelhealth.spec.expressions import value_of
 from pytest_modelhealth.spec.options import NAMES, merged, validated
 
 
@@ -68,7 +69,12 @@ def _split(data: dict[str, Any], source: ConfigSource) -> tuple[Any, dict[str, A
     """The model, as a path or a config of its own, and the other options."""
     if not is_call(data):
         model = clear(data.pop("model", None))
-        return ({"model": model} if isinstance(model, Mapping) else model), data
+        is_hugging_face = (
+            isinstance(model, Mapping) and "model_type" in model and not is_call(model)
+        )
+        return (
+            {"model": model} if isinstance(model, Mapping) and not is_hugging_face else model
+        ), data
     arguments = parameters_of(target_of(data, f"{source.name}: "))
     options = {key: data[key] for key in data if key in NAMES and key not in arguments}
     return {key: value for key, value in data.items() if key not in options}, options
@@ -106,6 +112,15 @@ def _built(key: str, value: Any, source: ConfigSource) -> Any:
     if key in ("optimizer", "scheduler") and isinstance(value, str | Mapping):
         factory = optimizer_factory if key == "optimizer" else scheduler_factory
         return factory({"_target_": value} if isinstance(value, str) else value, where)
+    if key in ("inputs", "targets") and isinstance(value, str) and "(" in value:
+        return value_of(value, key, where)
+    if key in ("allow", "watch"):
+        listed = value if isinstance(value, list) else [value]
+        return [
+            value_of(one, key, where) if isinstance(one, str) else instantiate(one, where)
+            for one in listed
+            if one is not None
+        ]
     if key == "causal" and isinstance(value, str):
         return as_boolean(value)
     if key == "batch_dim" and isinstance(value, str) and value.lower() == "none":

@@ -16,6 +16,7 @@ from pytest_modelhealth.spec.config.arguments import (
     check_arguments,
     missing_arguments,
     parameters_of,
+    takes_numbers,
     unknown_argument,
 )
 from pytest_modelhealth.spec.config.quoted import minding_quotes
@@ -85,10 +86,10 @@ def _module(name: str, package: ModuleType | None, dotted: str, where: str) -> M
     except ModuleNotFoundError as error:
         if package is not None and error.name == name:
             raise _not_in(package, name, dotted, where) from None
-        raise ModelHealthError(
-            f"{where}: cannot import {dotted!r}: {error}. "
-            "Install it, or pass its folder as user_dir."
-        ) from None
+        advice = "Install it, or pass its folder as user_dir."
+        if name == "synthetic":
+            advice = f"Write 'pytest_modelhealth.{dotted}'."
+        raise ModelHealthError(f"{where}: cannot import {dotted!r}: {error}. {advice}") from None
 
 
 def _not_in(owner: object, name: str, dotted: str, where: str) -> ModelHealthError:
@@ -164,6 +165,9 @@ def _class_path_arguments(
 def _argument(value: Any, parameter: Parameter | None, where: str) -> Any:
     if isinstance(value, str | float):
         return as_declared(value, parameter, where)
+    if type(value) in (list, tuple) and takes_numbers(parameter):
+        items = (_argument(one, parameter, key_path(where, i)) for i, one in enumerate(value))
+        return type(value)(items)
     return instantiate(value, where)
 
 

@@ -86,7 +86,8 @@ class Forward:
                 f"The inputs do not fit {type(self._model).__name__}.forward"
                 f"({', '.join(signature.parameters)}): {error}. A tuple in inputs means "
                 "model(*inputs) and a mapping model(**inputs); to pass either whole, "
-                "write inputs=(value,)."
+                "write inputs=(value,). Labels go in targets=, and a shape in "
+                "synthetic.normal(...)."
             ) from None
 
 

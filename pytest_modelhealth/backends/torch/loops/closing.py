@@ -68,6 +68,8 @@ def _note_mistakes(session: Session) -> None:
     cleared = {index: line for one in models.tracked for index, line in one.cleared.items()}
     for index, location in cleared.items():
         probes.setdefault("cleared", []).append({"optimizer": index, "location": location})
+    for index, location in session.leftovers.places.items():
+        probes.setdefault("uncleared", []).append({"optimizer": index, "location": location})
     held = session.roster.ever_held().union(*(one.parameter_ids() for one in models.tracked))
     for one in models.outsiders.with_gradient(held):
         facts = {"name": one.name, "is_training": one.is_training, "location": one.location}

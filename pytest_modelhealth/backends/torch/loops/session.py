@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.loops import closing
+from pytest_modelhealth.backends.torch.loops.leftovers import Leftovers
 from pytest_modelhealth.backends.torch.loops.models import Models
 from pytest_modelhealth.backends.torch.loops.roster import Member, Roster, holds_a_gradient
 from pytest_modelhealth.backends.torch.loops.tally import Tally
@@ -44,6 +45,7 @@ class Session:
         self.record = cache(open_record)  # opened late, when the rank is known
         self.tally = Tally()
         self.roster = Roster()
+        self.leftovers = Leftovers()
         self.models = Models(options, self.roster, root, self.record, self._before_pass)
         self.lead = 0  # the most steps that any optimizer has made
         self.overflows = 0
@@ -94,6 +96,10 @@ class Session:
     def loss_scaled(self, scaler: torch.amp.GradScaler) -> None:
         self.tally.next_scaler = scaler
 
+    def backward_begins(self) -> None:
+        with DisableTorchFunction():
+            self.leftovers.backward_begins()
+
     def backward_done(self, roots: Any) -> None:
         __tracebackhide__ = True
         with DisableTorchFunction():
@@ -128,6 +134,10 @@ class Session:
             run.scheduled |= any("initial_lr" in group for group in optimizer.param_groups)
             for one in self._updating:
                 one.before_update(optimizer, self.roster.number(member))
+            if run.checks != []:
+                with DisableTorchFunction():
+                    here = self._updating[0].layout.locator.here
+                    self.leftovers.stepping(optimizer, self.roster.number(member), here)
 
     def after_update(self, optimizer: Optimizer, *, overflowed: bool) -> None:
         __tracebackhide__ = True

@@ -31,6 +31,8 @@ class Events(Protocol):
 
     def loss_scaled(self, scaler: torch.amp.GradScaler) -> None: ...
 
+    def backward_begins(self) -> None: ...
+
     def backward_done(self, roots: Any) -> None: ...
 
     def before_update(self, optimizer: Optimizer) -> None: ...
@@ -108,6 +110,7 @@ class Taps:
             # A reentrant checkpoint nests backward passes, and L-BFGS repeats them as it updates.
             if _probes or self._in_backward or self._updating:
                 return backward(tensors, *args, **kwargs)
+            self._events.backward_begins()
             self._in_backward = True
             try:
                 backward(tensors, *args, **kwargs)

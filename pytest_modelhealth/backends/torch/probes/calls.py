@@ -41,6 +41,10 @@ def name_of(func: Any) -> str:
     return _OPERATORS.get(name, name)
 
 
+def is_loss(name: str) -> bool:
+    return name.endswith("_loss") or "cross_entropy" in name or name == "kl_div"
+
+
 class Op(NamedTuple):
     name: str
     args: tuple[Any, ...]

@@ -16,6 +16,7 @@ from pytest_modelhealth.backends.torch.probes.trace import Comparison, Event, an
 from pytest_modelhealth.backends.torch.probes.variants import main_input, per_sample, rolled
 
 SUMS = {"mean", "sum", *(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3))}
+_OFFSET_SPREAD = 0.01
 _CANCELLED = 1e-5  # of the size of what was summed
 
 
@@ -67,7 +68,15 @@ def measure_collapse(
         if (is_last and not site["operation"]) or _cancels(event):
             site, before, cancels = event.site(), max(parents, default=1.0), _cancels(event)
     facts = {"spread": spread(result), "spread_before": before, "cancels": cancels}
+    facts["on_offset"] = result.value is not None and _is_one_offset(result.value, axis)
     subject.note("collapse", **facts, **site, at_start=at_start)
+
+
+def _is_one_offset(prediction: torch.Tensor, axis: int) -> bool:
+    """Whether all of a sample's many values lie near one constant, as after a prior bias."""
+    values = as_real(prediction)
+    is_wide = values.ndim > axis and values.numel() > values.shape[axis]
+    return is_wide and bool(values.std() < _OFFSET_SPREAD * values.mean().abs())
 
 
 def _cancels(event: Event) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from pytest_modelhealth.backends.tensors.unpacking import PLAIN
-from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, TensorMap
+from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, TensorMap, is_loss
 from pytest_modelhealth.backends.torch.trees import tensors_in
 from pytest_modelhealth.dump.records import Node
 
@@ -34,6 +34,7 @@ class Cut:
     producer: str | None  # the module whose output was cut, if it was just that
     roots: list[Any] = field(default_factory=list)  # graph nodes and leaves behind the cut
     left_torch: bool = False  # as a list or an array, which cannot be followed further
+    is_loss_term: bool = False  # a loss function's own result became a plain number
 
 
 class Squash(NamedTuple):
@@ -132,6 +133,8 @@ class Flow:
         if torch.is_grad_enabled():
             producer = self.tag(inputs[0]).producer
             cut = Cut(self._stack.path, self._stack.location(), op.name, producer)
+            calls = (self._nodes[name].class_name for name in self.tag(inputs[0]).calls)
+            cut.is_loss_term = op.name in ("item", "float") and any(map(is_loss, calls))
         elif self._no_grad is None:
             cut = self._no_grad = self._no_grad_cut()
         else:

@@ -73,7 +73,7 @@ def read_first_pass(watcher: Watcher, weights: list[Weight]) -> dict[Weight, Fac
                 "location": cut.location,
                 "operation": cut.operation,
                 "producer": cut.producer,
-                "reaches_loss": cut in watcher.cuts_in_loss,
+                "reaches_loss": cut in watcher.cuts_in_loss or cut.is_loss_term,
             }
     return facts
 
@@ -134,7 +134,7 @@ class Waking:
         return moved
 
     def _find_blockers(self, trial: Trial) -> None:
-        """A blocker is a call that receives a gradient and passes on only zeros."""
+        """A weight's blocker is the nearest call that gets a gradient and passes on only zeros."""
         trace, reach = Trace(trial.stack), Reach(self._idle)
         with trace.tracing():
             loss = self._replay()
@@ -146,7 +146,7 @@ class Waking:
                     for (edge, _), gradient in zip(node.next_functions, sent, strict=False):
                         if not _is_nonzero(gradient):
                             for weight in reach.weights(reach.of_node[edge]):
-                                self._facts[weight].setdefault("blocker", event.site())
+                                self._facts[weight]["blocker"] = event.site()
 
             handles.append(node.register_hook(passed))
 

@@ -120,8 +120,10 @@ def _set_mode(model: nn.Module, mode: Mode) -> None:
         if module.training and isinstance(module, nn.modules.batchnorm._NormBase)
     ]
     model.eval()
-    for module in on_batch_statistics:
-        module.train()
-    for rnn in model.modules() if mode == "steady" else ():
-        if isinstance(rnn, nn.RNNBase):  # cuDNN has no backward pass in eval mode
-            rnn.train().dropout = 0.0
+    for norm in on_batch_statistics:
+        norm.train()
+    for module in model.modules():
+        if "observer_enabled" in module._buffers:  # a quantiser, which learns its range in any mode
+            module.get_buffer("observer_enabled").zero_()
+        elif mode == "steady" and isinstance(module, nn.RNNBase):
+            module.train().dropout = 0.0  # cuDNN has no backward pass in eval mode

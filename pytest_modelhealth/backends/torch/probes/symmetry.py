@@ -39,8 +39,9 @@ def measure_symmetry(subject: Subject, call: ModelCall, candidates: list[Copies]
 
 def _unit_axes(weight: Weight) -> tuple[int, ...]:
     module, tensor = weight.owner.module, weight.tensor
-    # A lookup table's rows are entries, not units.
-    if tensor.ndim < 2 or not tensor.numel() or isinstance(module, nn.Embedding | nn.EmbeddingBag):
+    # A lookup table's rows are entries, not units, unless it is used whole, as learned queries are.
+    is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) and weight.owner.node.calls
+    if tensor.ndim < 2 or not tensor.numel() or is_table:
         return ()
     if isinstance(module, nn.modules.conv._ConvNd):
         return (1,) if module.transposed else (0,)

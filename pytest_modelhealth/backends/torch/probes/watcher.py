@@ -12,7 +12,7 @@ from torch._C import DisableTorchFunction
 from pytest_modelhealth.backends.torch.capture.activations import INPUT, OUTPUT, Activations
 from pytest_modelhealth.backends.torch.graphs import graph_root
 from pytest_modelhealth.backends.torch.layout import Layer
-from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, seeing_calls
+from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, is_loss, seeing_calls
 from pytest_modelhealth.backends.torch.probes.choices import CHOICES, Choices
 from pytest_modelhealth.backends.torch.probes.collapse import SUMS, Sums
 from pytest_modelhealth.backends.torch.probes.flow import Cut, Flow
@@ -31,8 +31,7 @@ _NODE_CALLS = frozenset(
     """
     relu relu6 leaky_relu elu gelu silu mish softplus hardswish hardsigmoid hardtanh tanh
     sigmoid softmax log_softmax scaled_dot_product_attention dropout layer_norm rms_norm
-    batch_norm group_norm normalize exp log sqrt cross_entropy binary_cross_entropy kl_div
-    binary_cross_entropy_with_logits
+    batch_norm group_norm normalize exp log sqrt
     """.split()
 )
 
@@ -104,7 +103,7 @@ class Watcher:
             handle, kinds = self._handlers[op.name]
             with self._subject.measuring(*kinds):
                 handle(op)
-        is_node = op.name in _NODE_CALLS or op.name.endswith("_loss")
+        is_node = op.name in _NODE_CALLS or is_loss(op.name)
         if not is_node or self._activations is None or self._stack.foreign:
             return None
         if frames and frames[-1].layer.is_stock:
