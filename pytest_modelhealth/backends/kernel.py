@@ -3,35 +3,36 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from importlib import import_module
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 _SWITCH = "MODELHEALTH_KERNEL"
 
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
-class Kernel(Protocol):
-    """The C extension."""
+    class Kernel(Protocol):
+        """The C extension."""
 
-    INSTRUCTIONS: str
-    MEASURE: int  # one tensor
-    COPY: int  # the first of two, which is also copied into the second
-    SUBTRACT: int  # the first less the second
+        INSTRUCTIONS: str
+        MEASURE: int  # one tensor
+        COPY: int  # the first of two, which is also copied into the second
+        SUBTRACT: int  # the first less the second
 
-    def bind(
-        self,
-        mode: int,
-        rows: bytearray,
-        classes: tuple[type, ...],
-        export: object,
-        otherwise: Callable[..., int],
-        /,
-    ) -> Callable[..., int]:
-        """A function that appends its tensors' row of statistics to `rows`, and gives its index.
+        def bind(
+            self,
+            mode: int,
+            rows: bytearray,
+            classes: tuple[type, ...],
+            export: object,
+            otherwise: Callable[..., int],
+            /,
+        ) -> Callable[..., int]:
+            """A function that appends its tensors' statistics to `rows`, and gives their index.
 
-        It reads dense CPU floats of exactly these `classes`, through the DLPack exchange table or
-        function in `export`. Any other call goes to `otherwise`.
-        """
+            It reads dense CPU floats of exactly these `classes`, through the DLPack exchange
+            table or function in `export`. Any other call goes to `otherwise`.
+            """
 
 
 def _switched_off() -> bool:

@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_modelhealth import hookspecs
-from pytest_modelhealth.backends import kernel
-from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.plugin import collection, flags
 from pytest_modelhealth.plugin.summary import Summary
 
@@ -59,6 +57,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_header() -> str:
+    from pytest_modelhealth.backends import kernel
+
     return f"modelhealth: statistics by {kernel.describe()}"
 
 
@@ -66,7 +66,9 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     if collection.is_config_test(file_path) and (
         parent.config.getoption("modelhealth") or parent.session.isinitpath(file_path)
     ):
-        return collection.ConfigFile.from_parent(parent, path=file_path)
+        from pytest_modelhealth.plugin.config_tests import ConfigFile
+
+        return ConfigFile.from_parent(parent, path=file_path)
     return None
 
 
@@ -91,11 +93,12 @@ def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
     report = yield
-    excinfo = getattr(getattr(report, "call", None), "excinfo", None)
-    if excinfo and isinstance(excinfo.value, ModelHealthError):
+    if excinfo := getattr(getattr(report, "call", None), "excinfo", None):
+        from pytest_modelhealth.errors import ModelHealthError
         from pytest_modelhealth.plugin.failures import message_only
 
-        report.longrepr = message_only(excinfo.value, collector)
+        if isinstance(excinfo.value, ModelHealthError):
+            report.longrepr = message_only(excinfo.value, collector)
     return report
 
 

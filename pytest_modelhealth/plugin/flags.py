@@ -8,8 +8,6 @@ from typing import Any
 
 import pytest
 
-from pytest_modelhealth.plugin import stops
-
 _RUN_OPTIONS = {
     "seed": "the seed of weights and synthetic data",
     "steps": "the number of training steps",
@@ -58,13 +56,27 @@ def add(parser: pytest.Parser) -> None:
         metavar="DIR",
         help="Write each test's statistics as TensorBoard events in a folder under DIR.",
     )
-    stops.add_flags(group)
+    group.addoption(
+        "--modelhealth-break",
+        action="store_true",
+        help="On a finding, stop in the debugger inside the guilty layer, at the failing step.",
+    )
+    group.addoption(
+        "--modelhealth-break-at",
+        metavar="GLOB",
+        help="Stop in the debugger inside the first layer that matches GLOB.",
+    )
 
 
 def check(config: pytest.Config) -> None:
     """Refuse a bad flag or ini value before any model is built."""
     missing_device(config)
-    stops.check(config)
+    is_parallel = config.getoption("dist", "no") != "no" and config.getoption("tx", None)
+    if is_parallel and wants_debugger(config):
+        raise pytest.UsageError(
+            "--modelhealth-break and --modelhealth-break-at cannot stop in an xdist worker, "
+            "which has no terminal. Run with -n0."
+        )
     for prefix, given in [
         ("--modelhealth-", command_line(config)),
         ("The ini key modelhealth_", ini_defaults(config)),
@@ -108,6 +120,11 @@ def folder(config: pytest.Config, name: str) -> Path | None:
 def reports(config: pytest.Config) -> list[Path]:
     given = config.getoption("modelhealth_report")
     return [config.invocation_params.dir / Path(path).expanduser() for path in given]
+
+
+def wants_debugger(config: pytest.Config) -> bool:
+    at = config.getoption("modelhealth_break_at")
+    return bool(config.getoption("modelhealth_break")) or at is not None
 
 
 def on_github() -> bool:
