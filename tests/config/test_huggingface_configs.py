@@ -30,7 +30,8 @@ def test_a_folder_gives_its_architecture_with_fields_that_follow_the_overrides()
     model = build(folder, SMALL)
     assert type(model).__name__ == "Qwen2ForCausalLM"
     assert model.dtype == torch.float32
-    assert len(model.config.layer_types) == len(model.model.layers) == 2
+    assert len(model.model.layers) == 2
+    assert len(getattr(model.config, "layer_types", model.model.layers)) == 2
     assert model(torch.ones(1, 3, dtype=torch.long)).logits.shape == (1, 3, 99)
 
 
@@ -51,7 +52,8 @@ def test_defaults_and_aliases_can_be_overridden():
 def test_sub_configs():
     overrides = {f"text_config.{key}": value for key, value in SMALL.items()}
     vision = {key: value for key, value in SMALL.items() if key != "vocab_size"}
-    model = build(saved("llava"), {**overrides, "vision_config": vision})
+    folder = saved("llava", architectures=["LlavaForConditionalGeneration"])
+    model = build(folder, {**overrides, "vision_config": vision})
     assert model.config.text_config.head_dim == 8
     assert sum(weight.numel() for weight in model.parameters()) < 200_000
 
@@ -67,6 +69,7 @@ def test_the_seed_decides_the_weights():
     [
         ({}, {"hiden_size": 8}, "no such key. Did you mean 'hidden_size'"),
         ({"model_type": "lama"}, {}, "no model_type 'lama'. Did you mean 'llama'"),
+        ({"architectures": ["AutoModelForCTC"]}, {}, "no AutoModelForCTC for .* 'llama'. Name"),
         ({"architectures": ["LlamaForLM"]}, {}, "no model class 'LlamaForLM'"),
     ],
 )

@@ -25,7 +25,9 @@ def pretrained():
 
 def detached():
     model = pretrained()
-    model.transformer.h[2].register_forward_hook(lambda block, args, out: out.detach())
+    model.transformer.h[2].register_forward_hook(
+        lambda block, args, out: (out[0].detach(), *out[1:]) if type(out) is tuple else out.detach()
+    )
     return model
 
 @model_health(model=pretrained, inputs=DOCS)

@@ -42,6 +42,12 @@ def _model_class(transformers: Any, config: Any, source: ConfigSource) -> Any:
     name = source.component or next(iter(config.architectures or ()), "AutoModel")
     found = getattr(transformers, str(name), None)
     if isinstance(found, type):
+        supported = getattr(found, "_model_mapping", None)  # only the Auto classes have one
+        if supported is not None and type(config) not in supported:
+            raise ModelHealthError(
+                f"{source.name}: transformers {transformers.__version__} has no {name} for the "
+                f"model_type {config.model_type!r}. Name another class with component=."
+            )
         return found
     for mapping in ("MODEL_FOR_CAUSAL_LM_MAPPING", "MODEL_MAPPING"):
         registered = getattr(transformers, mapping).get(type(config), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import torch
@@ -112,12 +113,20 @@ def _image_tokens(tryout: Tryout, pixels: Tensor) -> int:
     for form in (pixels[:1], pixels[:1, None]):
         with tryout.model() as model:
             try:
-                features = model.get_image_features(form)  # type: ignore[operator]
+                features = _image_features(model, form)
             except Exception:  # it needs more than pixels, or has no such method
                 continue
         found = tensors_in(getattr(features, "pooler_output", features))
         return sum(one[..., 0].numel() for one in found)
     return 0
+
+
+def _image_features(model: Any, pixels: Tensor) -> Any:
+    # In transformers 4, `forward` hands this method some of the config's own fields.
+    _, *others = inspect.signature(model.get_image_features).parameters.values()
+    required = [one.name for one in others if one.default is one.empty]
+    fields = {name: getattr(model.config, name) for name in required if hasattr(model.config, name)}
+    return model.get_image_features(pixels, **fields)
 
 
 def _pixels(config: Any, rows: int) -> Recipe:

@@ -11,6 +11,7 @@ from pytest_modelhealth.backends.torch.inference.calling import Forward, survive
 from pytest_modelhealth.backends.torch.inference.hf_models import (
     has_head,
     pretrained_core,
+    setting,
     special_ids,
     vocabulary,
 )
@@ -135,7 +136,7 @@ class _Labels:
         mask = self._given.get("attention_mask")
         if isinstance(mask, Tensor) and mask.shape == labels.shape:
             labels = labels.masked_fill(mask == 0, IGNORED)
-        placeholder = getattr(self._config, "image_token_id", None)
+        placeholder = setting(self._config, "image_token_id", "image_token_index")
         if isinstance(placeholder, int):
             labels = labels.masked_fill(self._given["input_ids"] == placeholder, IGNORED)
         return labels.long().clone()
