@@ -3,13 +3,13 @@
     python benchmarks/startup.py [--rounds 100]
 
 Each side has a venv of its own. `-p no:` would hide part of the cost, since pytest lists the files
-of every installed plugin, blocked or not. Hypothesis, a dependency, is a plugin too.
+of every installed plugin, blocked or not. Hypothesis, a dependency, is a plugin too. The sides run
+at once on one core, so that a change in the machine's speed falls on all alike.
 """
 
 import argparse
 import os
 import platform
-import resource
 import statistics
 import subprocess
 import sys
@@ -37,19 +37,16 @@ def make_python(folder, installs):
     return python
 
 
-def children_ms():
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return (usage.ru_utime + usage.ru_stime) * 1000
-
-
-def time_pytest(python, project):
+def time_together(pythons, project):
     # No PYTHON* or PYTEST* setting may switch off cached bytecode or plugins.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PY")}
-    start = children_ms()
-    subprocess.run(
-        [python, "-m", "pytest"], cwd=project, env=environment, capture_output=True, check=True
-    )
-    return children_ms() - start
+    setting = {"cwd": project, "env": environment, "stdout": subprocess.DEVNULL}
+    runs = [subprocess.Popen([python, "-m", "pytest"], **setting) for python in pythons]
+    for run in runs:
+        _, run.returncode, usage = os.wait4(run.pid, 0)
+        if run.returncode:
+            raise subprocess.CalledProcessError(run.returncode, run.args)
+        yield (usage.ru_utime + usage.ru_stime) * 1000
 
 
 def interleave(folder, rounds):
@@ -58,9 +55,12 @@ def interleave(folder, rounds):
     (project := folder / "project").mkdir()
     (project / "test_plain.py").write_text("def test_plain():\n    assert 1 + 1 == 2\n")
     times = {side: [] for side in SIDES}
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     for turn in range(rounds + 1):
-        for side in sorted(SIDES, reverse=bool(turn % 2)):
-            times[side].append(time_pytest(pythons[side], project))
+        order = sorted(SIDES, reverse=bool(turn % 2))
+        for side, ms in zip(order, time_together(map(pythons.get, order), project), strict=True):
+            times[side].append(ms)
     return {side: values[1:] for side, values in times.items()}
 
 
