@@ -95,9 +95,10 @@ def pytest_make_collect_report(
     report = yield
     if excinfo := getattr(getattr(report, "call", None), "excinfo", None):
         from pytest_modelhealth.errors import ModelHealthError
-        from pytest_modelhealth.plugin.failures import message_only
 
         if isinstance(excinfo.value, ModelHealthError):
+            from pytest_modelhealth.plugin.failures import message_only
+
             report.longrepr = message_only(excinfo.value, collector)
     return report
 

@@ -13,6 +13,7 @@ from pytest_modelhealth.backends.torch.inference.guess import Guess
 from pytest_modelhealth.backends.torch.inference.hf_labels import ordinary_ids
 from pytest_modelhealth.backends.torch.inference.hf_models import (
     has_head,
+    image_placeholder,
     part,
     pretrained_core,
     setting,
@@ -90,7 +91,7 @@ def _with_images(
         return None
     tryout = Tryout(model)
     pixels = placer.place(images, "inputs")
-    placeholder = setting(pretrained_core(model).config, "image_token_id", "image_token_index")
+    placeholder = image_placeholder(pretrained_core(model).config)
     candidates = [text]
     if isinstance(placeholder, int) and (count := _image_tokens(tryout, pixels)):
         ids = text["input_ids"]

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from pytest_modelhealth.backends.torch.inference.calling import Forward, survives_shift
 from pytest_modelhealth.backends.torch.inference.hf_models import (
     has_head,
+    image_placeholder,
     pretrained_core,
-    setting,
     special_ids,
     vocabulary,
 )
@@ -136,7 +136,7 @@ class _Labels:
         mask = self._given.get("attention_mask")
         if isinstance(mask, Tensor) and mask.shape == labels.shape:
             labels = labels.masked_fill(mask == 0, IGNORED)
-        placeholder = setting(self._config, "image_token_id", "image_token_index")
+        placeholder = image_placeholder(self._config)
         if isinstance(placeholder, int):
             labels = labels.masked_fill(self._given["input_ids"] == placeholder, IGNORED)
         return labels.long().clone()

@@ -41,6 +41,11 @@ def vocabulary(config: Any, side: str) -> int | None:
     return size if isinstance(size, int) else None
 
 
+def image_placeholder(config: Any) -> Any:
+    """The id that holds an image's place in the text, or None."""
+    return setting(config, "image_token_id", "image_token_index")
+
+
 def special_ids(config: Any) -> set[int]:
     """Ids with a meaning of their own, such as padding or the place of an image."""
     found: set[int] = set()
