@@ -11,6 +11,7 @@ import transformers
 from pytest_modelhealth import ModelHealthError, examine
 from tests.support.configs import build, write
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 SMALL = {
     "num_hidden_layers": 2,
     "hidden_size": 32,
@@ -31,7 +32,8 @@ def test_a_folder_gives_its_architecture_with_fields_that_follow_the_overrides()
     assert type(model).__name__ == "Qwen2ForCausalLM"
     assert model.dtype == torch.float32
     assert len(model.model.layers) == 2
-    assert len(getattr(model.config, "layer_types", model.model.layers)) == 2
+    if not IS_VERSION_4:  # 4.50 has no such field
+        assert len(model.config.layer_types) == 2
     assert model(torch.ones(1, 3, dtype=torch.long)).logits.shape == (1, 3, 99)
 
 
@@ -52,8 +54,9 @@ def test_defaults_and_aliases_can_be_overridden():
 def test_sub_configs():
     overrides = {f"text_config.{key}": value for key, value in SMALL.items()}
     vision = {key: value for key, value in SMALL.items() if key != "vocab_size"}
-    folder = saved("llava", architectures=["LlavaForConditionalGeneration"])
-    model = build(folder, {**overrides, "vision_config": vision})
+    # 4.50 has no AutoModel for LLaVA.
+    named = {"architectures": ["LlavaForConditionalGeneration"]} if IS_VERSION_4 else {}
+    model = build(saved("llava", **named), {**overrides, "vision_config": vision})
     assert model.config.text_config.head_dim == 8
     assert sum(weight.numel() for weight in model.parameters()) < 200_000
 
