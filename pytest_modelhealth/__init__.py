@@ -4,6 +4,7 @@ Names load on first use, so a pytest run with no model imports neither torch nor
 PYTEST_DONT_REWRITE: this keeps pytest from warning when the package was imported before it.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -75,3 +76,16 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return list(__all__)
+
+
+def _decline_assert_rewriting() -> None:
+    """pytest would compile each of our modules anew, in every run of a fresh or read-only install.
+
+    It has no public way to unmark a package. Should this list go, imports only get slower.
+    """
+    for finder in sys.meta_path:
+        if isinstance(marked := getattr(finder, "_must_rewrite", None), set):
+            marked.difference_update({__name__, f"{__name__}.plugin"})
+
+
+_decline_assert_rewriting()

@@ -1,6 +1,7 @@
 """The pytest adapter: marker, fixtures, flags and summary.
 
 Every pytest run loads this module, so all that a model needs is imported on first use.
+PYTEST_DONT_REWRITE: as for the package, when `pytest_plugins` names this module after its import.
 """
 
 from __future__ import annotations
