@@ -76,7 +76,7 @@ def _value(name: str, text: Any) -> Any:
         return [kind.strip() for kind in text.split(",") if kind.strip()]
     if name in ("output", "padding_mask") and text.isdecimal():
         return int(text)
-    return None if name == "batch_dim" and text.lower() == "none" else text
+    return None if name in ("batch_dim", "padding_mask") and text.lower() == "none" else text
 
 
 def _late_function(dotted: str, flag: str) -> Any:

@@ -41,8 +41,8 @@ class Options:
     checks: tuple[str, ...] | None = None
     allow: tuple[Allow, ...] = ()
     watch: tuple[Any, ...] = ()
-    causal: bool = False
-    padding_mask: str | int | None = None
+    causal: bool | None = None
+    padding_mask: str | int | None = None  # False: the user wrote None, to have none inferred
     batch_dim: int | None = 0
     keep: Any = None
     tolerance: float | Mapping[str, float] | None = None
@@ -121,6 +121,11 @@ def _boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise _refuse(name, value, "True or False")
     return value
+
+
+def _padding_mask(name: str, value: Any) -> Any:
+    parse = _instance(str | int, "the key or position of the mask in inputs, or None")
+    return False if value is None else parse(name, value)
 
 
 def _precision(name: str, value: Any) -> str | None:
@@ -203,8 +208,8 @@ _PARSERS: dict[str, _Parser] = {
     "checks": _checks,
     "allow": _allow,
     "watch": lambda name, value: _several(value),
-    "causal": _boolean,
-    "padding_mask": _optional(_instance(str | int, "the key or position of the mask in inputs")),
+    "causal": _optional(_boolean),
+    "padding_mask": _padding_mask,
     "batch_dim": _optional(_number("an axis or None", lambda value: value >= 0, whole=True)),
     "tolerance": _optional(_tolerance),
 }

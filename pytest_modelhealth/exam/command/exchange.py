@@ -56,8 +56,9 @@ class Exchange:
 
     def write_order(self, order: Order) -> None:
         options = order.options
+        plain = {name: getattr(options, name) for name in _PLAIN}
         content = {
-            "options": {name: getattr(options, name) for name in _PLAIN},
+            "options": {k: v for k, v in plain.items() if v != getattr(Options, k)},
             "keep": _encoded(options.keep),
             "allow": [[one.kind, _encoded(one.layers), one.reason] for one in options.allow],
             "root": str(order.root),

@@ -33,7 +33,7 @@ _MOST_RESIZED = 3
 
 
 def infer_inputs(model: nn.Module, placer: Placer, options: Options) -> Guess:
-    padded = options.padding_mask is not None
+    padded = isinstance(options.padding_mask, str) or type(options.padding_mask) is int
     core, forward = called_module(model), Forward(model)
     if (guess := hf_inputs(model, placer, padded)) is not None:
         if missing := [name for name in forward.required if name not in guess.inputs]:

@@ -33,7 +33,11 @@ _CUTS = (0.5, 0.0, 1.0, 0.27, 0.77, 0.4, 0.65, 0.15)
 
 def unpromised(promises: Promises) -> dict[str, str]:
     """The kinds that do not apply, each with the option that would make it apply."""
-    missing = promises.batch_dim is None, not promises.causal, promises.padding_mask is None
+    missing = (
+        promises.batch_dim is None,
+        not promises.causal,
+        promises.padding_mask is None or promises.padding_mask is False,
+    )
     options = "batch_dim", "causal=True", "padding_mask"
     return {kind: name for kind, name, off in zip(KINDS, options, missing, strict=True) if off}
 
@@ -117,7 +121,7 @@ class Leaks:
         batch = self._promises.batch_dim or 0
         main, key = main_input(self._call, 1), self._promises.padding_mask
         axes = [axis for axis in range(main.ndim) if axis != batch]
-        if key is None:
+        if key is None or key is False:
             # Channels may come first, and then only the last axis is found again in the output.
             kept = [a for a in (axes[0], axes[-1]) if main.shape[a] in self._prediction.shape[1:]]
             axis = kept[0] if kept and not batch else axes[0]

@@ -32,7 +32,7 @@ Mode = Literal["train", "eval", "steady"]
 class Promises:
     """What the user said about the batch and the output."""
 
-    causal: bool = False
+    causal: bool | None = None
     padding_mask: str | int | None = None
     batch_dim: int | None = 0
     output: str | int | None = None
