@@ -98,6 +98,8 @@ class Header:
     parameters: dict[str, Parameter] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
     probes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # JSON, NaN allowed
+    # The tables of `probes` that were measured, even if empty. None: the dump does not say.
+    measured: list[str] | None = None
     skipped: dict[str, str] = field(default_factory=dict)  # kind -> why it was not measured
     sources: dict[str, str] = field(default_factory=dict)  # "file.py:line" -> that line
     revision: int = 0  # raised on each change, so that a store knows when to write it again
@@ -106,6 +108,7 @@ class Header:
         """For a first pass that turns out not to have been training."""
         for part in (self.nodes, self.parameters, self.tensors, self.probes):
             part.clear()
+        self.measured = None
 
 
 @dataclass(frozen=True)
