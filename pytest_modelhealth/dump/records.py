@@ -72,6 +72,7 @@ class Parameter:
     optimizer: int | None = None  # which one holds it, and in which group
     group: int | None = None
     sharded: bool = False  # its statistics cover this rank's shard only
+    replicated: bool = False  # DDP is meant to keep it equal on all ranks
 
 
 @dataclass(slots=True, unsafe_hash=True)  # a frozen one takes four times as long to make

@@ -6,7 +6,7 @@ ranks. The counts of NaN and Inf then bring each statistic back to what numpy wo
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
 Rows = NDArray[np.float64]  # [..., WIDTH]; a count of 0 means "not measured"
 
-WIDTH = 10
+WIDTH = STORED_WIDTH = 10
 COUNT, NAN, POSINF, NEGINF, ZEROS, MIN, MAX, SUM, ABS_SUM, SQUARE_SUM = range(WIDTH)
 _EMPTY = (0.0, 0.0, 0.0, 0.0, 0.0, np.inf, -np.inf, 0.0, 0.0, 0.0)
 
@@ -44,6 +44,15 @@ def measure_array(array: NDArray[Any]) -> Rows:
                 np.square(finite).sum(),
             ]
         )
+
+
+def to_stored(rows: Rows) -> tuple[Rows, dict[int, float]]:
+    """The columns that a dump holds of every row, and by position the spreads that few have."""
+    return rows, {}
+
+
+def from_stored(table: Rows, spreads: Mapping[int, float]) -> Rows:
+    return table
 
 
 def pool(rows: Rows, groups: NDArray[np.integer[Any]], count: int) -> Rows:

@@ -59,7 +59,7 @@ class Weights:
         self._gradients = dict(zip(gradients, map(add, gradients.values()), strict=True))
         self._kept_gradients = {w: to_array(gradients[w]) for w in gradients if w.keep}
 
-    def before_update(self, weights: Iterable[Weight]) -> None:
+    def before_update(self, weights: Iterable[Weight], *, is_scaled: bool = False) -> None:
         """Measure and copy those not yet taken in this step."""
         before = self._before
         new = [w for w in weights if w not in before and (w.info.shape or not is_lazy(w.tensor))]
