@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-import torch
 from torch import nn
 
 from pytest_modelhealth.backends.locations import Locator
-from pytest_modelhealth.backends.tensors.unpacking import dtype_name, local
+from pytest_modelhealth.backends.tensors.sharding import WHOLE, Shard, Sharding
+from pytest_modelhealth.backends.tensors.unpacking import dtype_name
 from pytest_modelhealth.dump.names import class_id, join
 from pytest_modelhealth.dump.records import Header, Node, Parameter
 
@@ -35,6 +35,7 @@ class Weight:
     tensor: nn.Parameter
     info: Parameter
     owner: Layer
+    shard: Shard = WHOLE
     tensor_ids: dict[tuple[str, int], int] = field(default_factory=dict)
     keep: bool = False
 
@@ -68,13 +69,14 @@ class Layout:
 
     @property
     def is_sharded(self) -> bool:
-        return any(weight.info.sharded for weight in self.weights.values())
+        return any(weight.shard.is_managed for weight in self.weights.values())
 
     def refresh(self) -> None:
         """Look again, since modules and parameters can appear or be replaced."""
         by_name = {layer.node.name: layer for layer in self.layers.values()}
         self.layers.clear()
-        found: dict[int, Weight] = {}
+        found: dict[object, Weight] = {}
+        sharding = Sharding()
         for path, module in _modules(self.model, self.root):
             layer = self.layers.get(id(module))
             if layer is None:
@@ -82,8 +84,8 @@ class Layout:
                 layer.module = module
             elif path not in layer.node.aliases:
                 layer.node.aliases.append(path)
-            for name, tensor in _own_parameters(module):
-                self._note_parameter(join(path, name), tensor, layer, found)
+            for name, tensor, shard in sharding.held(module, _own_parameters(module)):
+                self._note_parameter(join(path, name), tensor, shard, layer, found)
         self.header.revision += 1
 
     def _new_layer(self, path: str, module: nn.Module) -> Layer:
@@ -98,18 +100,17 @@ class Layout:
         return Layer(path, module, node, is_stock=is_leaf and definition is None)
 
     def _note_parameter(
-        self, name: str, tensor: nn.Parameter, layer: Layer, found: dict[int, Weight]
+        self, name: str, tensor: nn.Parameter, shard: Shard, layer: Layer, found: dict[object, Weight]
     ) -> None:
-        weight = found.get(id(tensor))
+        weight = found.get((id(tensor), shard.index))
         if weight is None:
             if name not in self.weights:
                 info = self.header.parameters[name] = Parameter(name, [], "", False)
                 self.weights[name] = Weight(name, tensor, info, layer)
-            weight = found[id(tensor)] = self.weights[name]
-            weight.tensor = tensor
+            weight = found[id(tensor), shard.index] = self.weights[name]
+            weight.tensor, weight.shard = tensor, shard
             if not nn.parameter.is_lazy(tensor):
-                weight.info.shape = list(tensor.shape)
-                weight.info.sharded = _is_sharded(tensor)
+                shard.describe(weight.info, tensor)
             weight.info.dtype, weight.info.trainable = (
                 dtype_name(tensor.dtype),
                 tensor.requires_grad,
@@ -118,12 +119,6 @@ class Layout:
             weight.info.aliases.append(name)
         if weight.info.name not in layer.node.parameters:
             layer.node.parameters.append(weight.info.name)
-
-
-def _is_sharded(tensor: torch.Tensor) -> bool:
-    if type(tensor) is nn.Parameter or local(tensor) is tensor:
-        return False
-    return not all(placement.is_replicate() for placement in getattr(tensor, "placements", ()))
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -87,15 +87,16 @@ class Recorder:
         self._update = index, tuple(float("nan" if rate is None else rate) for rate in rates)
         weights = self.layout.weights.values()
         self.weights.before_update(
-            w for w in weights if id(w.tensor) in held or w.info.optimizer is None
+            (w for w in weights if id(w.tensor) in held or w.info.optimizer is None),
+            is_scaled=getattr(optimizer, "grad_scale", None) is not None,  # a fused step unscales
         )
 
     def note_holdings(self, optimizer: torch.optim.Optimizer, index: int) -> None:
-        by_id = {id(weight.tensor): weight.info for weight in self.layout.weights.values()}
-        for number, group in enumerate(optimizer.param_groups):
-            for tensor in group["params"]:
-                if info := by_id.get(id(tensor)):
-                    info.optimizer, info.group = index, number
+        groups = enumerate(optimizer.param_groups)
+        numbers = {id(tensor): number for number, group in groups for tensor in group["params"]}
+        for weight in self.layout.weights.values():
+            if id(weight.tensor) in numbers:
+                weight.info.optimizer, weight.info.group = index, numbers[id(weight.tensor)]
         self.record.header.revision += 1
 
     def after_update(self, step: int, loss_scale: float = 1.0, *, is_last: bool = True) -> Chunk:
