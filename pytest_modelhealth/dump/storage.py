@@ -19,6 +19,7 @@ from pytest_modelhealth.dump.disk import layout
 from pytest_modelhealth.dump.disk.arrays import Arrays, read_index
 from pytest_modelhealth.dump.disk.layout import Block, KeptValue, Manifest, Part
 from pytest_modelhealth.dump.records import Chunk, Header
+from pytest_modelhealth.dump.statistics import to_stored
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.files import DRAFT, cannot_write, draft_beside, write_atomically
 
@@ -60,8 +61,9 @@ class FolderStore:
             self._write_header(header, finished=False)
         kept, values_end = self._write_values(values)
         loss = None if chunk.loss is None else float(chunk.loss)
-        line = layout.to_json(Block(len(chunk.ids), loss, tuple(map(float, chunk.rates)), kept))
-        block = b"%b\n%b%b" % (line, _bytes(chunk.ids, "<i8"), _bytes(chunk.rows, "<f8"))
+        rows, spreads = to_stored(chunk.rows)
+        line = layout.to_json(Block(len(rows), loss, tuple(map(float, chunk.rates)), kept, spreads))
+        block = b"%b\n%b%b" % (line, _bytes(chunk.ids, "<i8"), _bytes(rows, "<f8"))
         with self._writing(layout.STATISTICS, self._statistics_end) as file:
             file.write(block)
         self._commit(chunk, block, values_end)

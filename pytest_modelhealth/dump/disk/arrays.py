@@ -18,7 +18,7 @@ from pytest_modelhealth.dump.disk import layout
 from pytest_modelhealth.dump.disk.layout import Block, KeptValue, Part, reading, require
 from pytest_modelhealth.dump.disk.schema import decode
 from pytest_modelhealth.dump.records import Chunk, ReadOnly
-from pytest_modelhealth.dump.statistics import WIDTH
+from pytest_modelhealth.dump.statistics import STORED_WIDTH, from_stored
 
 _NUMERIC = re.compile(r"\|[biu]1|<[iuf][248]|<c(8|16)")
 
@@ -105,9 +105,11 @@ class Arrays(ReadOnly):
         data = _read(file, start, entry[layout.STATISTICS_END], entry[layout.BLOCK_CRC], self._salt)
         line, _, arrays = data.partition(b"\n")
         block = decode(Block, json.loads(line))
-        require(len(arrays) == block.rows * 8 * (1 + WIDTH), "a block has the wrong length")
+        require(len(arrays) == block.rows * 8 * (1 + STORED_WIDTH), "a block has the wrong length")
         ids = np.frombuffer(arrays, "<i8", block.rows)
-        rows = np.frombuffer(arrays, "<f8")[block.rows :].reshape(block.rows, WIDTH)
+        table = np.frombuffer(arrays, "<f8")[block.rows :].reshape(block.rows, STORED_WIDTH)
+        require(all(0 <= row < block.rows for row in block.spreads), "it names an unknown row")
+        rows = from_stored(table, block.spreads)
         require(((ids >= 0) & (ids < self._tensors)).all(), "it names an unknown tensor")
         step, optimizer = entry[layout.STEP], entry[layout.OPTIMIZER]
         return Chunk(step, optimizer, ids, rows, block.loss, block.rates), block

@@ -64,6 +64,7 @@ class Block:
     loss: float | None = None
     rates: tuple[float, ...] = ()
     values: list[KeptValue] = field(default_factory=list)
+    spreads: dict[int, float] = field(default_factory=dict)  # by the row's position
 
 
 def part_name(rank: int) -> str:
