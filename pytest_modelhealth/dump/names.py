@@ -62,7 +62,12 @@ def rank_names(ranks: Sequence[int], total: int) -> str:
 
 
 def glob_matches(glob: str, path: str) -> bool:
-    """`*` stays within one segment; `**` spans any number of them, none included."""
+    """`*` stays within one segment; `**` spans any number of them, none included.
+
+    A leading `!` gives every path but those that the rest matches, and those below them.
+    """
+    if is_exclusion(glob):
+        return not any(glob_matches(glob[1:], one) for one in lineage(path))
     return _compile(glob).fullmatch(f".{path}" if path else "") is not None
 
 
@@ -76,10 +81,34 @@ def _compile(glob: str) -> re.Pattern[str]:
     return re.compile("".join(map(translate, glob.split("."))) if glob else "")
 
 
+def entries(selector: Any) -> list[Any]:
+    """A selector as a flat list."""
+    if isinstance(selector, set | frozenset):
+        selector = sorted(selector, key=repr)
+    if isinstance(selector, list | tuple):
+        return [entry for one in selector for entry in entries(one)]
+    return [selector]
+
+
+def is_exclusion(entry: Any) -> bool:
+    return isinstance(entry, str) and entry.startswith("!")
+
+
+def leaves_out(selector: Any, path: str) -> bool:
+    """Whether one of the selector's `!` globs names the path or a layer above it."""
+    return any(is_exclusion(one) and not glob_matches(one, path) for one in entries(selector))
+
+
+def covers(selector: Any, path: str) -> bool:
+    """Whether the selector picks the path or a layer above it, and does not leave the path out."""
+    return not leaves_out(selector, path) and any(selects(selector, a) for a in lineage(path))
+
+
 def selects(selector: Any, path: str, classes: Sequence[str] = ()) -> bool:
     """Whether a glob, regex, module class, or list of those picks the path.
 
-    `classes` holds the `class_id` of the module at that path and of each of its bases.
+    `classes` holds the `class_id` of the module at that path and of each of its bases. The `!`
+    globs of a list take from what its other entries pick, or from everything if it has no others.
     """
     if isinstance(selector, str):
         return glob_matches(selector, path)
@@ -88,7 +117,9 @@ def selects(selector: Any, path: str, classes: Sequence[str] = ()) -> bool:
     if isinstance(selector, type):
         return class_id(selector) in classes
     if isinstance(selector, list | tuple | set | frozenset):
-        return any(selects(one, path, classes) for one in selector)
+        given = entries(selector)
+        picking = [one for one in given if not is_exclusion(one)] or given
+        return any(selects(one, path, classes) for one in picking) and not leaves_out(given, path)
     raise ArgumentError(
         f"Layers are selected by a glob such as 'blocks.*', a compiled regex, a module class "
         f"or a list of those, not by {selector!r:.80}."

@@ -1,8 +1,8 @@
-"""The `optimizer` and `scheduler` options, each a function or a config mapping."""
+"""The `optimizer` and `scheduler` options, each a function or a config mapping, and clipping."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pytest_modelhealth.errors import ArgumentError
@@ -45,6 +45,30 @@ class HeldSchedule:
 
 def held(factory: Callable[[Any], Any]) -> Callable[[Any], HeldSchedule]:
     return lambda optimizer: HeldSchedule(factory(optimizer))
+
+
+class Clipping(float):
+    """A `clip_norm` from a config, which may limit another norm than L2, or each "value"."""
+
+    kind: float | str
+
+    def __new__(cls, limit: float, kind: float | str = 2) -> Clipping:
+        clipping = super().__new__(cls, limit)
+        clipping.kind = kind
+        return clipping
+
+    def __call__(self, parameters: Iterable[Any]) -> None:
+        from torch.nn import utils
+
+        if self.kind == "value":
+            utils.clip_grad_value_(parameters, float(self))
+        else:
+            utils.clip_grad_norm_(parameters, float(self), float(self.kind))
+
+
+def clip(parameters: Iterable[Any], limit: float) -> None:
+    """Clip torch's gradients as the `clip_norm` option says."""
+    (limit if isinstance(limit, Clipping) else Clipping(limit))(parameters)
 
 
 def _target(option: Mapping[str, Any], where: str, example: str) -> Callable[..., Any]:
