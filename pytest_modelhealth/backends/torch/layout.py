@@ -13,6 +13,7 @@ from pytest_modelhealth.backends.tensors.sharding import WHOLE, Shard, Sharding
 from pytest_modelhealth.backends.tensors.unpacking import dtype_name
 from pytest_modelhealth.dump.names import class_id, join
 from pytest_modelhealth.dump.records import Header, Node, Parameter
+from pytest_modelhealth.errors import ModelHealthError
 
 # Where torch.compile, FSDP, activation checkpointing and Lightning Fabric keep the real module.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
@@ -64,6 +65,9 @@ class Layout:
         header.run.models[root] = type(self.model).__name__
         self.refresh()
 
+    def modules(self) -> list[nn.Module]:
+        return [layer.module for layer in self.layers.values()]
+
     def trainable(self) -> list[Weight]:
         return [weight for weight in self.weights.values() if weight.tensor.requires_grad]
 
@@ -90,6 +94,7 @@ class Layout:
 
     def _new_layer(self, path: str, module: nn.Module) -> Layer:
         cls = type(module)
+        _refuse_keras(module)
         if cls not in self._classes:
             forward = inspect.unwrap(inspect.getattr_static(cls, "forward"))
             self._classes[cls] = list(map(class_id, cls.__mro__)), self.locator.of_function(forward)
@@ -100,7 +105,12 @@ class Layout:
         return Layer(path, module, node, is_stock=is_leaf and definition is None)
 
     def _note_parameter(
-        self, name: str, tensor: nn.Parameter, shard: Shard, layer: Layer, found: dict[object, Weight]
+        self,
+        name: str,
+        tensor: nn.Parameter,
+        shard: Shard,
+        layer: Layer,
+        found: dict[object, Weight],
     ) -> None:
         weight = found.get((id(tensor), shard.index))
         if weight is None:
@@ -119,6 +129,17 @@ class Layout:
             weight.info.aliases.append(name)
         if weight.info.name not in layer.node.parameters:
             layer.node.parameters.append(weight.info.name)
+
+
+def _refuse_keras(module: nn.Module) -> None:
+    """Keras lists a layer's parts where torch does not look, and ignores `train()` and `eval()`."""
+    if vars(module).get("_layers") and any(
+        base.__module__.startswith("keras.") for base in type(module).__mro__
+    ):
+        raise ModelHealthError(
+            f"{type(module).__name__} is a Keras model, whose layers torch cannot list, so most "
+            "checks would see nothing. Keras is not supported: pass a model made of torch.nn layers."
+        )
 
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -13,7 +13,7 @@ from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
-from torch._C import DisableTorchFunction, _current_graph_task_id, _is_tracing
+from torch._C import _current_graph_task_id, _is_tracing, _len_torch_dispatch_stack
 from torch.overrides import has_torch_function_unary
 from torch.utils.hooks import RemovableHandle
 
@@ -24,6 +24,7 @@ from pytest_modelhealth.backends.tensors.meter import NOTHING
 from pytest_modelhealth.backends.tensors.unpacking import dtype_name
 from pytest_modelhealth.backends.torch.capture.gradient_hooks import hook_gradient, hook_view
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
+from pytest_modelhealth.backends.torch.modes import unobserved
 from pytest_modelhealth.backends.torch.trees import tensors_in
 
 INPUT, OUTPUT, _GRADIENT = ("input", 0), ("output", 0), ("output_grad", 0)
@@ -62,7 +63,7 @@ class Activations:
                 if self._first_step or node.entered is None:
                     self._count_call(layer)
                 given = args[0] if len(args) == 1 and not kwargs else (args, kwargs)
-                is_plain = type(given) is Tensor and not has_torch_function_unary(given)
+                is_plain = type(given) is Tensor and not _is_observed(given)
                 (measure_one if is_plain else measure)(layer, INPUT, given)
             self._depth += 1
             try:
@@ -75,7 +76,7 @@ class Activations:
             if not self._muted:
                 if node.left is None:
                     node.left = next(self._clock)
-                is_plain = type(output) is Tensor and not has_torch_function_unary(output)
+                is_plain = type(output) is Tensor and not _is_observed(output)
                 (measure_one if is_plain else measure)(layer, OUTPUT, output)
             return output
 
@@ -90,7 +91,7 @@ class Activations:
 
     def measure(self, layer: Layer, key: Key, value: Any) -> None:
         """Enter every tensor of an INPUT or an OUTPUT. The latter's gradients follow, later."""
-        with DisableTorchFunction():
+        with unobserved():
             for slot, tensor in enumerate(_in_slots(value)):
                 self._measure_one(layer, (key[0], slot) if slot else key, tensor)
 
@@ -114,7 +115,7 @@ class Activations:
 
     def _begin(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._seen.clear()
-        with DisableTorchFunction():
+        with unobserved():
             self._muted = not self._admits(layer, args, kwargs)
 
     def _count_call(self, layer: Layer) -> None:
@@ -128,7 +129,7 @@ class Activations:
 
     def _recomputed(self, layer: Layer, output: Any) -> Any:
         """A checkpoint's second forward. With the reentrant kind, only it gets gradients."""
-        with DisableTorchFunction():
+        with unobserved():
             for slot, tensor in enumerate(_in_slots(output)):
                 if tensor.requires_grad:
                     self._await_gradient(tensor, [(layer, (_GRADIENT[0], slot))])
@@ -147,13 +148,17 @@ class Activations:
         # A graph that outlives its step, such as a GAN's, must not write into a later one.
         if gradient is None or made_in != self._round:
             return
-        if has_torch_function_unary(gradient):
-            with DisableTorchFunction():
+        if _is_observed(gradient):
+            with unobserved():
                 self._arrived(made_in, readers, gradient)
             return
         row = self._add(gradient)
         for layer, key in readers:
             self._ledger.enter(layer, key, gradient, row)
+
+
+def _is_observed(tensor: Tensor) -> bool:
+    return has_torch_function_unary(tensor) or _len_torch_dispatch_stack() > 0
 
 
 def _in_slots(value: Any) -> list[Tensor]:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_modelhealth.backends.torch.modes import unobserved
+
 Hook = Callable[[Any], None]  # takes the gradient, or None
 
 
@@ -46,9 +48,11 @@ def hook_view(view: Tensor, base: Tensor, arrived: Hook) -> None:
         arrived(gradient)
 
     def on_base(gradient: Tensor | None) -> None:
-        if not fired and gradient is not None and witness._version != version:
-            laid_out = gradient.new_empty_strided(gradient.shape, strides).copy_(gradient.detach())
-            arrived(laid_out.as_strided(*window))
+        if not fired and gradient is not None:
+            with unobserved():
+                if witness._version != version:
+                    laid_out = gradient.new_empty_strided(gradient.shape, strides)
+                    arrived(laid_out.copy_(gradient.detach()).as_strided(*window))
 
     hook_gradient(view, view.grad_fn, on_view)
     hook_gradient(base, base.grad_fn, on_base)

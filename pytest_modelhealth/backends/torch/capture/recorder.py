@@ -23,7 +23,7 @@ from pytest_modelhealth.backends.torch.capture.activations import Activations
 from pytest_modelhealth.backends.torch.capture.balance import gradient_balances
 from pytest_modelhealth.backends.torch.capture.keeping import Keeping
 from pytest_modelhealth.backends.torch.capture.weights import Weights
-from pytest_modelhealth.backends.torch.intercept import listening
+from pytest_modelhealth.backends.torch.intercept import announcing_forward, listening
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
 from pytest_modelhealth.backends.torch.trees import copied, tensors_in
 from pytest_modelhealth.dump.records import Chunk, Record
@@ -56,7 +56,11 @@ class Recorder:
     @contextmanager
     def listening(self) -> Iterator[None]:
         # Compiled code would pass over the inner layers without a word.
-        with torch.compiler.set_stance("force_eager"), listening(self.activations.listener):
+        with (
+            torch.compiler.set_stance("force_eager"),
+            listening(self.activations.listener),
+            announcing_forward(self.layout.modules()),
+        ):
             yield
 
     def admits(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

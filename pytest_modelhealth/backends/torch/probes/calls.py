@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import lru_cache
+from threading import get_ident
 from typing import Any, Generic, NamedTuple, TypeVar
 from weakref import ref
 
 import torch
 from torch import nn
-from torch._C import DisableTorchFunction, _current_graph_task_id
-from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch._C import (
+    DisableTorchFunction,
+    _are_functorch_transforms_active,
+    _current_graph_task_id,
+    _len_torch_dispatch_stack,
+)
+from torch.compiler import is_dynamo_compiling
 
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.torch.layout import Layer, Layout
+from pytest_modelhealth.backends.torch.modes import (
+    FunctionMode,
+    no_dispatch_modes,
+    under,
+    unobserved,
+)
 from pytest_modelhealth.backends.torch.trees import tensors_in
 
 T = TypeVar("T")
@@ -95,6 +107,7 @@ class Stack:
         self.on_enter: list[Callable[[Frame], None]] = []
         self.on_leave: list[Callable[[Frame, Any], None]] = []
         self.spares_fast_paths = False
+        self._thread = get_ident()  # a function mode sees this thread alone
 
     @property
     def path(self) -> str:
@@ -106,6 +119,8 @@ class Stack:
     def listener(self, call: Call) -> Call:
         def tracked_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
+            if get_ident() != self._thread:
+                return call(module, *args, **kwargs)
             layer = self.layout.layers.get(id(module))
             if layer is None or _current_graph_task_id() != -1:
                 is_model = layer is None and not self.frames and self._is_other_model(module)
@@ -115,7 +130,7 @@ class Stack:
                 finally:
                     self.foreign -= is_model
             frame = Frame(layer, (*args, *kwargs.values()), torch.is_grad_enabled())
-            with DisableTorchFunction():
+            with unobserved():
                 for entered in self.on_enter:
                     entered(frame)
             self.frames.append(frame)
@@ -127,7 +142,7 @@ class Stack:
                     output = call(module, *args, **kwargs)
             finally:
                 self.frames.pop()
-            with DisableTorchFunction():
+            with unobserved():
                 for left in self.on_leave:
                     left(frame, output)
             return output
@@ -147,27 +162,26 @@ def _may_take_fast_path(module: nn.Module) -> bool:
         return not torch.is_grad_enabled() or not any(p.requires_grad for p in module.parameters())
 
 
-class _Mode(TorchFunctionMode):
+class _Mode(FunctionMode):
     def __init__(self, handle: Callable[[Op, Any], Any]) -> None:
         self._handle = handle
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
-        name, kwargs = name_of(func), kwargs or {}
-        if name in INERT:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling() or not self.is_open or _are_functorch_transforms_active():
             return func(*args, **kwargs)
-        return self._handle(Op(name, args, kwargs), func)
+        if (name := name_of(func)) in INERT:
+            return func(*args, **kwargs)
+        if not _len_torch_dispatch_stack():
+            return self._handle(Op(name, args, kwargs), func)
+        with no_dispatch_modes() as modes:
+            return self._handle(Op(name, args, kwargs), under(modes, func))
 
 
-@contextmanager
-def seeing_calls(handle: Callable[[Op, Any], Any]) -> Iterator[None]:
-    """Route each torch call through `handle(op, func)`. Blocks need not close in order."""
-    mode = _Mode(handle)
-    _push_mode(mode)
-    try:
-        yield
-    finally:
-        others = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())]
-        for other in reversed(others):
-            if other is not mode:
-                _push_mode(other)
+def seeing_calls(handle: Callable[[Op, Any], Any]) -> AbstractContextManager[None]:
+    """Route each torch call through `handle(op, func)`. Blocks need not close in order.
+
+    A dispatch mode sees what `func` does, and nothing else that `handle` does.
+    """
+    return _Mode(handle).opened()

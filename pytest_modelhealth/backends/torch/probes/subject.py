@@ -15,7 +15,7 @@ from pytest_modelhealth.backends.locations import starts_user_code
 from pytest_modelhealth.backends.probing import CannotProbe, ProbeLog
 from pytest_modelhealth.backends.seeding import RandomState, reseed
 from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
-from pytest_modelhealth.backends.torch.intercept import listening_alone
+from pytest_modelhealth.backends.torch.intercept import announcing_forward, listening_alone
 from pytest_modelhealth.backends.torch.layout import Layout
 from pytest_modelhealth.backends.torch.probes.calls import Stack
 from pytest_modelhealth.backends.torch.state import ModelState
@@ -81,6 +81,7 @@ class Subject(ProbeLog):
                 warnings.catch_warnings(),
                 torch.compiler.set_stance("force_eager"),
                 listening_alone(trial.stack.listener),
+                announcing_forward(self.layout.modules()),
                 torch.enable_grad(),
             ):
                 warnings.simplefilter("ignore")
