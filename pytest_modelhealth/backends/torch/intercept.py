@@ -66,7 +66,7 @@ class _ModuleListeners(Listeners):
             return True
         if self.is_alone:
             return False
-        # Another thread takes part only if it trains. Accelerators run backward passes on their own.
+        # Another thread counts only if it trains. An accelerator has one for backward passes.
         with DisableTorchFunction():
             learns = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
         return learns or _current_graph_task_id() != -1

@@ -138,7 +138,7 @@ def _refuse_keras(module: nn.Module) -> None:
     ):
         raise ModelHealthError(
             f"{type(module).__name__} is a Keras model, whose layers torch cannot list, so most "
-            "checks would see nothing. Keras is not supported: pass a model made of torch.nn layers."
+            "checks would see nothing. Keras is not supported: pass a model of torch.nn layers."
         )
 
 

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from pytest_modelhealth.backends.job import DEFAULT_RATE, Job, note_default_optimizer
 from pytest_modelhealth.backends.locations import Locator, starts_user_code
@@ -21,7 +20,7 @@ from pytest_modelhealth.backends.torch.overflow import may_retry
 from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.optimizers import optimizer_factory, scheduler_factory
+from pytest_modelhealth.spec.config.optimizers import clip, optimizer_factory, scheduler_factory
 from pytest_modelhealth.spec.recipes import recipes_in
 
 starts_user_code(__file__)
@@ -162,7 +161,7 @@ class Runner:
             return
         if self._options.clip_norm:
             self._scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(self._model.parameters(), self._options.clip_norm)
+            clip(self._model.parameters(), self._options.clip_norm)
         if self._takes_closure:
             optimizer.step(self._closure(batches, loss))
         else:
