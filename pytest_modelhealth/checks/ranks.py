@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,21 +13,12 @@ from numpy.typing import NDArray
 from pytest_modelhealth.checks import nonfinite
 from pytest_modelhealth.checks.evidence import Evidence, skip
 from pytest_modelhealth.dump.finding import Finding
-from pytest_modelhealth.dump.names import parent_of, rank_names
+from pytest_modelhealth.dump.names import covers, parent_of, rank_names
 from pytest_modelhealth.dump.records import Record
-from pytest_modelhealth.dump.statistics import (
-    ABS_SUM,
-    COUNT,
-    SQUARE_SUM,
-    SUM,
-    Rows,
-    empty_rows,
-    nonfinite_rows,
-)
+from pytest_modelhealth.dump.shards import TOLERANCE, Indices, Shards, relative_gap
+from pytest_modelhealth.dump.statistics import ABS_SUM, COUNT, nonfinite_rows
 
 KIND = "rank-divergence"
-# Replicas are equal bit for bit, but machines of different kinds round their statistics apart.
-TOLERANCE = 1e-5
 _ROLES = ("weight", "grad", "update")
 _WEIGHT, _GRADIENT, _UPDATE = range(3)
 _NAMED_RANKS = 4
@@ -48,20 +41,14 @@ _MESSAGES = {
 
 
 @dataclass(frozen=True)
-class _Gaps:
-    """For each role and parameter at one step: the worst relative gap to the first rank."""
+class _Gap:
+    """Where the copies of a parameter first differ."""
 
+    parameter: str
+    role: int
     step: int
-    sizes: NDArray[np.float64]
-    ranks: NDArray[np.int64]
-    has_moved: bool
-
-    def differ(self, role: int) -> list[int]:
-        return list(map(int, np.flatnonzero(self.sizes[role] > TOLERANCE)))
-
-    def at(self, role: int, index: int) -> tuple[int, int, float]:
-        """The step, the rank and the gap."""
-        return self.step, int(self.ranks[role, index]), float(self.sizes[role, index])
+    ranks: tuple[int, int]
+    size: float
 
 
 def divergence(evidence: Evidence, records: Sequence[Record]) -> Iterator[Finding]:
@@ -69,93 +56,110 @@ def divergence(evidence: Evidence, records: Sequence[Record]) -> Iterator[Findin
         if evidence.run.world_size > 1 or evidence.run.checks == [KIND]:
             yield skip(KIND, "the dump holds only one rank")
         return
-    names = _replicated(evidence)
+    shards = Shards(records)
+    if by_hand := shards.split_by_hand:
+        more = f" and {len(by_hand) - 1} more parameters" if len(by_hand) > 1 else ""
+        message = (
+            f"the ranks start with different values of {by_hand[0]}{more} and train them apart, "
+            "so these are taken for shards and are not compared"
+        )
+        yield evidence.note(KIND, _layer(evidence, by_hand[0]), message)
+    names = _copied(evidence, shards)
     if not names:
         yield skip(KIND, "every parameter is sharded, so the ranks hold no copies to compare")
         return
-    ids = [_ids(record, names) for record in records]
-    # A loop may average by hand after backward(), so gradients that differ prove nothing until
-    # the weights drift apart. `suspect` is where they began to differ, if no move has cleared them.
-    suspect: _Gaps | None = None
-    has_moved = False
-    for step in evidence.indices:
-        gaps = _compare(records, ids, step)
-        role = _WEIGHT if gaps.differ(_WEIGHT) else _UPDATE
-        if role == _UPDATE and (has_moved or suspect is None):
-            suspect = gaps if gaps.differ(_GRADIENT) else None
-        if drifting := gaps.differ(role):
-            if suspect and (local := _unaveraged(suspect, drifting)):
-                gaps, role, drifting = suspect, _GRADIENT, local
-            yield _finding(
-                evidence, records[0], [names[i] for i in drifting], role, gaps.at(role, drifting[0])
-            )
-            return
-        has_moved = gaps.has_moved
-    if suspect and not has_moved:
+    gaps, is_in_doubt = _first_gaps(shards, names)
+    # One cause reaches many layers, so they make one finding, but none shares another's waiver.
+    waivers = [one["layers"] for one in evidence.run.allow if one["kind"] == KIND]
+    groups: dict[tuple[bool, ...], list[_Gap]] = defaultdict(list)
+    for gap in gaps:
+        layer = _layer(evidence, gap.parameter)
+        groups[tuple(covers(one, layer) for one in waivers)].append(gap)
+    yield from (_finding(evidence, group) for group in groups.values())
+    if is_in_doubt and not gaps:
         yield skip(KIND, "the ranks' gradients differ, but no weight has moved yet to confirm it")
 
 
-def _unaveraged(suspect: _Gaps, drifting: list[int]) -> list[int]:
-    """Adam's first update is a sign, so the statistics of a few of them can agree by chance."""
-    unequal = suspect.differ(_GRADIENT)
-    return unequal if 2 * len(drifting) > len(unequal) else [i for i in unequal if i in drifting]
-
-
-def _replicated(evidence: Evidence) -> list[str]:
-    """The parameters of which each rank holds a copy, in the order in which their layers run."""
+def _copied(evidence: Evidence, shards: Shards) -> list[str]:
+    """The parameters of which ranks hold copies, in the order in which their layers run."""
 
     def start(name: str) -> float:
         node = evidence.module_of(name)
         return np.inf if node is None or node.entered is None else node.entered
 
-    parameters = evidence.header.parameters.values()
-    return sorted((one.name for one in parameters if not one.sharded), key=start)
+    names = sorted(evidence.header.parameters, key=start)
+    firsts = shards.firsts[:, shards.ids_of(names, "weight")]
+    has_copy = (firsts != np.arange(len(firsts))[:, None]).any(axis=0)
+    return [name for name, is_copied in zip(names, has_copy, strict=True) if is_copied]
 
 
-def _ids(record: Record, names: list[str]) -> NDArray[np.int64]:
-    found = [[record.tensor_id(name, role) for name in names] for role in _ROLES]
-    return np.array([[-1 if one is None else one for one in row] for row in found], dtype=np.int64)
+def _first_gaps(shards: Shards, names: list[str]) -> tuple[list[_Gap], bool]:
+    """Earliest first, and whether gradients differ in a run that has not moved any weight.
+
+    An optimizer may average as it steps, so gradients prove nothing until the weights drift apart.
+    """
+    ids = np.stack([shards.ids_of(names, role) for role in _ROLES])
+    found: dict[int, _Gap] = {}
+    suspects: dict[int, _Gap] = {}  # where gradients began to differ
+    has_moved = False
+    for step in shards.steps:
+        sizes, ranks, moved = _compare(shards, ids, step)
+        has_moved |= moved
+        differ = sizes > TOLERANCE
+        suspects = {index: gap for index, gap in suspects.items() if differ[:, index].any()}
+        for index in np.flatnonzero(differ.any(axis=0)).tolist():
+            weight, gradient, update = (
+                _Gap(names[index], role, step, tuple(ranks[role, index]), sizes[role, index])
+                for role in range(len(_ROLES))
+            )
+            if differ[_WEIGHT, index]:
+                found.setdefault(index, suspects.get(index, weight))
+            if differ[_GRADIENT, index]:
+                suspects.setdefault(index, gradient)
+            if differ[_UPDATE, index]:
+                found.setdefault(index, suspects.get(index, update))
+    order = sorted(found, key=lambda index: (found[index].step, found[index].role, index))
+    return [found[index] for index in order], bool(suspects) and not has_moved
 
 
-def _compare(records: Sequence[Record], ids: list[NDArray[np.int64]], step: int) -> _Gaps:
-    def rows_of(index: int) -> Rows:
-        return np.concatenate([records[index].step(step).rows, empty_rows(1)])[ids[index]]
-
-    first = rows_of(0)
-    sizes, ranks = np.zeros(first.shape[:2]), np.zeros(first.shape[:2], dtype=np.int64)
-    for index in range(1, len(records)):
-        gaps = _relative_gap(first, rows_of(index))
-        ranks[gaps > sizes], sizes = records[index].header.run.rank, np.maximum(sizes, gaps)
-    return _Gaps(step, sizes, ranks, bool(first[_UPDATE, :, ABS_SUM].any()))
-
-
-def _relative_gap(first: Rows, other: Rows) -> NDArray[np.float64]:
-    """0 where a rank lacks the tensor, as a pipeline's stage does, or holds NaN in it."""
-    scale = np.maximum(np.abs(first), np.abs(other))
-    scale[..., SUM] = scale[..., ABS_SUM]
-    with np.errstate(all="ignore"):
-        gaps = np.abs(first - other) / scale
-    gaps = np.nan_to_num(gaps[..., [SUM, ABS_SUM, SQUARE_SUM]]).max(axis=-1)
-    is_held = (first[_WEIGHT, :, COUNT] > 0) & (other[_WEIGHT, :, COUNT] > 0)
-    return np.where(is_held & ~nonfinite_rows(first) & ~nonfinite_rows(other), gaps, 0.0)
+def _compare(shards: Shards, ids: Indices, step: int) -> tuple[NDArray[np.float64], Indices, bool]:
+    """For each role and parameter, the worst gap between copies and the two ranks that show it."""
+    rows_of = lru_cache(64)(lambda index: shards.rows(index, step)[ids])
+    numbers = [record.header.run.rank for record in shards.records]
+    sizes, ranks, has_moved = np.zeros(ids.shape), np.zeros((*ids.shape, 2), np.int64), False
+    for index, firsts in enumerate(shards.firsts):
+        own, firsts = rows_of(index), firsts[ids]
+        has_moved |= bool(own[_UPDATE, :, ABS_SUM].any())
+        # A gradient that one rank lacks is compared too, but the terms of a partial one are not.
+        firsts[_GRADIENT] = np.where(shards.is_partial[ids[_GRADIENT]], index, firsts[_WEIGHT])
+        firsts[_UPDATE] = firsts[_WEIGHT]
+        for first in sorted(set(firsts.ravel().tolist()) - {index}):
+            theirs = rows_of(first)
+            is_held = (own[_WEIGHT, :, COUNT] > 0) & (theirs[_WEIGHT, :, COUNT] > 0)
+            is_copy = (firsts == first) & is_held & ~nonfinite_rows(own) & ~nonfinite_rows(theirs)
+            gaps = np.where(is_copy, relative_gap(theirs, own), 0.0)
+            ranks[gaps > sizes], sizes = (numbers[first], numbers[index]), np.maximum(sizes, gaps)
+    return sizes, ranks, has_moved
 
 
-def _finding(
-    evidence: Evidence, first: Record, names: list[str], role: int, worst: tuple[int, int, float]
-) -> Finding:
-    name, (step, rank, gap) = names[0], worst
-    owner = evidence.nodes.get(parent_of(name))
-    what, hint = _MESSAGES[role]
-    more = f", as do those of {len(names) - 1} more parameters" if len(names) > 1 else ""
+def _layer(evidence: Evidence, parameter: str) -> str:
+    owner = evidence.nodes.get(parent_of(parameter))
+    return owner.name if owner and owner.is_leaf and owner.name else parameter
+
+
+def _finding(evidence: Evidence, gaps: list[_Gap]) -> Finding:
+    gap, count = gaps[0], sum(one.role == gaps[0].role for one in gaps)
+    what, hint = _MESSAGES[gap.role]
+    more = f", as do those of {count - 1} more parameters" if count > 1 else ""
     return evidence.finding(
         KIND,
-        owner.name if owner and owner.is_leaf and owner.name else name,
-        f"{what} between rank {first.header.run.rank} and rank {rank}{more}",
+        _layer(evidence, gap.parameter),
+        f"{what} between rank {gap.ranks[0]} and rank {gap.ranks[1]}{more}",
         hint,
-        step=step,
-        rank=rank,
-        relative_gap=gap,
-        parameters=len(names),
+        step=gap.step,
+        rank=gap.ranks[1],
+        relative_gap=gap.size,
+        parameters=count,
     )
 
 

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pytest_modelhealth.dump.names import ACTIVATIONS
-from pytest_modelhealth.dump.records import Chunk, Header, ReadOnly, Record, Tensor
+from pytest_modelhealth.dump.records import Chunk, ReadOnly, Record
+from pytest_modelhealth.dump.shards import Copies, Mask, Shards, are_alike, varies
 from pytest_modelhealth.dump.statistics import (
     COUNT,
+    Rows,
     empty_rows,
+    measure_array,
     nonfinite_rows,
     pool,
+    statistic,
     unscale,
 )
-
-if TYPE_CHECKING:
-    from pytest_modelhealth.dump.analyzer import DumpAnalyzer
 
 _CACHED_STEPS = 64
 
 
-def whole(dump: DumpAnalyzer) -> Record:
+class _Dump(Protocol):
+    @property
+    def _whole(self) -> Record: ...
+
+
+def whole(dump: _Dump) -> Record:
     """The one-process view of all ranks. Steps are merged when they are read."""
     return dump._whole
 
@@ -34,119 +40,139 @@ def whole(dump: DumpAnalyzer) -> Record:
 def merge(records: Sequence[Record]) -> Record:
     if len(records) == 1:
         return records[0]
-    header, ids = _merge_headers(records)
-    return Record(header, _MergedStore(records, header, ids))
-
-
-def _merge_headers(records: Sequence[Record]) -> tuple[Header, list[NDArray[np.int64]]]:
-    """The union of the headers, and for each rank the merged id of each of its tensors."""
-    header = replace(records[0].header, nodes={}, parameters={}, tensors=[], skipped={}, sources={})
-    merged = Record(header)
-    ids: list[NDArray[np.int64]] = []
-    for index, record in enumerate(records):
-        for section in ("nodes", "parameters", "skipped", "sources"):
-            union, own = getattr(header, section), getattr(record.header, section)
-            union.update({name: entry for name, entry in own.items() if name not in union})
-        if index and record.header.tensors == records[index - 1].header.tensors:
-            ids.append(ids[-1])
-        else:
-            ids.append(np.array([_adopt(merged, one) for one in record.header.tensors], np.int64))
-    return header, ids
-
-
-def _adopt(merged: Record, tensor: Tensor) -> int:
-    known = merged.tensor_id(tensor.owner, tensor.role, tensor.slot)
-    if known is not None:
-        return known
-    merged.header.tensors.append(tensor)
-    return len(merged.header.tensors) - 1
-
-
-def _is_split(header: Header, tensor: Tensor) -> bool:
-    """Whether each rank holds a piece of the tensor, rather than a copy."""
-    if tensor.role in ACTIVATIONS:
-        return True
-    return tensor.owner in header.parameters and header.parameters[tensor.owner].sharded
+    shards = Shards(records)
+    return Record(shards.merged.header, _MergedStore(shards))
 
 
 class _Total:
-    """The running merge of one optimizer's step, which holds one rank's rows at a time."""
+    """A running merge, which holds one rank's rows at a time."""
 
-    def __init__(self, split: NDArray[np.bool_]) -> None:
-        self._split = split
-        self.rows = empty_rows(len(split))
-        self.seen = np.zeros(len(split), dtype=bool)
-        self.losses: list[float] = []
-        self.rates: tuple[float, ...] = ()
+    def __init__(self, count: int) -> None:
+        self.rows = empty_rows(count)
+        self.all_alike = np.ones(count, dtype=bool)
+        self.first: Rows | None = None
 
-    def add(self, chunk: Chunk, ids: NDArray[np.int64]) -> None:
-        so_far, split = self.rows[ids], self._split[ids]
-        both = np.tile(np.arange(len(ids)), 2)
-        pooled = pool(np.concatenate([so_far, chunk.rows]), both, len(ids))
-        # One copy stands for all, but a NaN on a single rank must not be hidden.
-        better = (so_far[:, COUNT] == 0) | (~nonfinite_rows(so_far) & nonfinite_rows(chunk.rows))
-        copy = np.where(better[:, None], chunk.rows, so_far)
-        self.rows[ids] = np.where(split[:, None], pooled, copy)
-        self.seen[ids] = True
-        self.rates = self.rates or chunk.rates
-        if chunk.loss is not None:
-            self.losses.append(chunk.loss)
+    def add(self, rows: Rows, is_new: Mask) -> None:
+        """Shards are pooled. One copy stands for all, but never hides a NaN in another."""
+        if self.first is None:
+            self.first, self.rows = rows, rows.copy()
+            return
+        self.all_alike[self.all_alike] = are_alike(self.first[self.all_alike], rows[self.all_alike])
+        better = (self.rows[:, COUNT] == 0) | (~nonfinite_rows(self.rows) & nonfinite_rows(rows))
+        pair = np.concatenate([self.rows[is_new], rows[is_new]])
+        self.rows[better] = rows[better]
+        self.rows[is_new] = pool(pair, np.tile(np.arange(len(pair) // 2), 2), len(pair) // 2)
 
 
 class _MergedStore(ReadOnly):
-    def __init__(
-        self, records: Sequence[Record], header: Header, ids: Sequence[NDArray[np.int64]]
-    ) -> None:
-        self._records, self._tensors, self._ids = records, header.tensors, ids
-        self._split = np.array([_is_split(header, one) for one in header.tensors], dtype=bool)
-        # Each rank differentiates the mean loss of its own share of the batch.
-        world_size = max(header.run.world_size, len(records))
-        self._divisors = np.array(
-            [world_size if one.role == "output_grad" else 1 for one in header.tensors], dtype=float
+    def __init__(self, shards: Shards) -> None:
+        self._shards, self._records, merged = shards, shards.records, shards.merged
+        self._tensors = tensors = merged.header.tensors
+        self._is_activation = np.array([one.role in ACTIVATIONS for one in tensors], bool)
+        self._is_gradient = np.array([one.role == "output_grad" for one in tensors], bool)
+        self._is_partial = shards.is_partial[:-1]
+        self._is_scalar = self._is_activation & np.array([not one.shape for one in tensors], bool)
+        pairs = [
+            (output, index)
+            for index, one in enumerate(tensors)
+            if one.role == "output_grad"
+            and (output := merged.tensor_id(one.owner, "output", one.slot)) is not None
+        ]
+        self._outputs, self._gradients = np.array(pairs, np.int64).reshape(-1, 2).T
+        batch_size = [shape[:1] for shape in merged.header.run.input_shapes][:1]
+        self._is_unbatched = self._is_activation & np.array(
+            [batch_size not in ([], [list(one.shape[:1])]) for one in tensors], bool
         )
-        common = set(records[0].store.steps())
-        for record in records[1:]:
-            common.intersection_update(record.store.steps())
-        self._steps = sorted(common)
+        self._batches: dict[int, list[int]] = defaultdict(list)
+        for index, batch in enumerate(shards.batches):
+            self._batches[batch].append(index)
         self._cached = lru_cache(_CACHED_STEPS)(self._merge_step)
 
     def steps(self) -> list[int]:
-        return list(self._steps)
+        return list(self._shards.steps)
 
     def chunks(self, step: int) -> list[Chunk]:
         return self._cached(step)
 
     def value(self, tensor: int, step: int) -> NDArray[Any] | None:
-        """The first rank's copy, or the pieces joined along the first axis."""
-        about, pieces = self._tensors[tensor], []
-        for record in self._records:
-            own = record.tensor_id(about.owner, about.role, about.slot)
-            piece = None if own is None else record.store.value(own, step)
-            if piece is not None and not self._split[tensor]:
-                return piece
-            if piece is not None and piece.size:
-                pieces.append(np.atleast_1d(piece))
-        if not pieces:
-            return None
-        aligned = len({piece.shape[1:] for piece in pieces}) == 1
-        joined = np.concatenate(pieces, axis=0 if aligned else None)
-        return joined / self._divisors[tensor] if about.role == "output_grad" else joined
+        """Values are read rank by rank."""
+        return None
 
     def _merge_step(self, step: int) -> list[Chunk]:
-        totals: dict[int, _Total] = {}
-        for record, ids in zip(self._records, self._ids, strict=True):
-            for chunk in record.store.chunks(step):
-                if chunk.optimizer not in totals:
-                    totals[chunk.optimizer] = _Total(self._split)
-                totals[chunk.optimizer].add(chunk, ids[chunk.ids])
-        return [
-            Chunk(
-                step,
-                optimizer,
-                np.flatnonzero(total.seen),
-                unscale(total.rows, self._divisors)[total.seen],
-                sum(total.losses) / len(total.losses) if total.losses else None,
-                total.rates,
-            )
-            for optimizer, total in totals.items()
-        ]
+        count = len(self._tensors)
+        totals: dict[int, _Total] = defaultdict(lambda: _Total(count))
+        unknown: dict[int, Mask] = defaultdict(self._is_partial.copy)
+        losses: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        rates: dict[int, tuple[float, ...]] = {}
+        for batch, indices in self._batches.items():
+            copies: dict[int, Copies] = defaultdict(lambda: Copies(are_alike))
+            for index, chunk, rows in self._chunks_of(indices, step):
+                seen = copies[chunk.optimizer]
+                activations = np.where(self._is_activation[:, None], rows, 0)
+                new_label, labels = len(seen.kept), seen.label(index, activations)
+                is_first = self._shards.firsts[index, :count] == index
+                is_new = np.where(self._is_activation, labels == new_label, is_first)
+                totals[chunk.optimizer].add(rows, is_new)
+                if labels.any():
+                    unknown[chunk.optimizer] |= self._addends(labels > 0, varies(rows))
+                rates[chunk.optimizer] = rates.get(chunk.optimizer) or chunk.rates
+                if chunk.loss is not None:
+                    losses[chunk.optimizer][batch].append(chunk.loss)
+        chunks = []
+        for optimizer, total in totals.items():
+            by_batch = [sum(own) / len(own) for own in losses[optimizer].values()]
+            rows = self._finish(total, unknown[optimizer], step, len(by_batch))
+            ids = np.flatnonzero(rows[:, COUNT])
+            loss = sum(by_batch) / len(by_batch) if by_batch else None
+            chunks.append(Chunk(step, optimizer, ids, rows[ids], loss, rates[optimizer]))
+        return chunks
+
+    def _chunks_of(self, indices: list[int], step: int) -> Iterator[tuple[int, Chunk, Rows]]:
+        """Each rank's chunk of each optimizer, with its rows by merged id."""
+        for index in indices:
+            found: dict[int, tuple[int, Chunk, Rows]] = {}
+            for chunk in self._records[index].store.chunks(step):  # one for each of its models
+                empty = index, chunk, empty_rows(len(self._tensors))
+                _, _, rows = found.setdefault(chunk.optimizer, empty)
+                rows[self._shards.ids[index][chunk.ids]] = chunk.rows
+            yield from found.values()
+
+    def _addends(self, differs: Mask, is_varied: Mask) -> Mask:
+        """The terms of a sum have one gradient, and the gradients of copies are terms of a sum."""
+        found, is_copy = np.zeros_like(differs), ~differs & is_varied
+        found[self._outputs] = differs[self._outputs] & is_copy[self._gradients]
+        found[self._gradients] = differs[self._gradients] & is_copy[self._outputs]
+        return found
+
+    def _finish(self, total: _Total, unknown: Mask, step: int, batches: int) -> Rows:
+        rows = total.rows
+        # One process computes once what does not depend on the batch, such as a position table.
+        once = total.all_alike & self._is_unbatched & varies(rows) & ~self._is_gradient
+        if total.first is not None and len(self._batches) > 1:
+            rows[once] = total.first[once]
+            unknown[self._gradients] |= once[self._outputs]
+        # No statistic of a sum follows from those of its terms, except that NaN stays.
+        summed = np.flatnonzero(self._is_partial & ~self._is_activation & (rows[:, COUNT] > 0))
+        rows[unknown & ~nonfinite_rows(rows)] = empty_rows(1)
+        for tensor in summed.tolist():
+            rows[tensor] = self._sum_of_addends(tensor, step)
+        # Each batch's ranks differentiate the mean loss of that batch alone.
+        present = min(len(self._records) / self._shards.merged.header.run.world_size, 1)
+        divisor = (batches or len(self._batches)) / present
+        # Like the loss, any scalar is a mean over the batch.
+        scalars = self._is_scalar & (rows[:, COUNT] == len(self._batches))
+        for tensor in np.flatnonzero(scalars).tolist():
+            rows[tensor] = measure_array(statistic("mean", rows[tensor]))
+        return unscale(rows, np.where(self._is_gradient & ~scalars, divisor, 1.0))
+
+    def _sum_of_addends(self, tensor: int, step: int) -> Rows:
+        """The values of a partial gradient are always kept, to be added up here."""
+        about = self._tensors[tensor]
+        sums: dict[tuple[int, ...], Any] = defaultdict(np.float64)
+        for index in np.unique(self._shards.firsts[:, tensor]).tolist():
+            record = self._records[index]
+            own = record.tensor_id(about.owner, about.role)
+            if own is not None and (value := record.store.value(own, step)) is not None:
+                sums[self._shards.place(index, record.header.tensors[own].split_over)] += value
+        rows = np.array([measure_array(np.zeros(0)), *map(measure_array, sums.values())])
+        return np.asarray(pool(rows, np.zeros(len(rows), np.int64), 1)[0])

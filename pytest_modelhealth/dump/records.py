@@ -84,6 +84,9 @@ class Tensor:
     slot: int
     shape: tuple[int, ...]  # when it was first seen
     dtype: str
+    # Each indexes `Header.groups`: the ranks that hold its other shards, and its other addends.
+    split_over: tuple[int, ...] = ()
+    summed_over: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
@@ -98,6 +101,7 @@ class Header:
     nodes: dict[str, Node] = field(default_factory=dict)  # in the order of declaration
     parameters: dict[str, Parameter] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
+    groups: list[tuple[int, ...]] = field(default_factory=list)  # of ranks, this one among them
     probes: dict[str, list[dict[str, Any]]] = field(default_factory=dict)  # JSON, NaN allowed
     # The tables of `probes` that were measured, even if empty. None: the dump does not say.
     measured: list[str] | None = None

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from pytest_modelhealth.backends.tensors.meter import NOTHING, Meter
+from pytest_modelhealth.backends.tensors.sharding import WHOLE, Groups, Shard, groups_of
 from pytest_modelhealth.backends.tensors.unpacking import dtype_name, to_array
 from pytest_modelhealth.dump.records import Header, Tensor
 from pytest_modelhealth.dump.statistics import Rows, pool, unscale
@@ -35,6 +36,7 @@ class Ledger:
         self._ids: list[int] = []
         self._rows: list[int] = []
         self._values: list[tuple[int, int, NDArray[Any]]] = []  # entry, tensor id, value
+        self.unscaled: set[int] = set()  # gradients of this step that no longer have the loss scale
 
     @property
     def mark(self) -> int:
@@ -46,7 +48,7 @@ class Ledger:
         if row != NOTHING:
             tensor_id = owner.tensor_ids.get(key)
             if tensor_id is None:
-                tensor_id = self._register(owner, key, tensor)
+                tensor_id = self.register(owner, key, tensor)
             if owner.keep:
                 self._values.append((len(self._ids), tensor_id, to_array(tensor)))
             self._ids.append(tensor_id)
@@ -55,10 +57,10 @@ class Ledger:
     def enter_weights(
         self, role: str, rows: Mapping[Any, int], kept: Mapping[Any, NDArray[Any]]
     ) -> None:
-        """Enter earlier rows of owners that have a `tensor`, with the values kept then."""
+        """Enter earlier rows of weights, with the values kept then."""
         key, mark = (role, 0), self.mark
         for weight in [one for one in rows if key not in one.tensor_ids]:
-            self._register(weight, key, weight.tensor)
+            self.register(weight, key, weight.tensor, weight.shard)
         self._ids += [weight.tensor_ids[key] for weight in rows]
         self._rows += rows.values()
         self._values += [(mark, w.tensor_ids[key], value) for w, value in kept.items() if w in rows]
@@ -84,18 +86,29 @@ class Ledger:
         values = {tensor_id: _joined(arrays) for tensor_id, arrays in parts.items()}
         if loss_scale != 1:
             scaled = np.array([self.header.tensors[one].role in _SCALED for one in ids], bool)
+            scaled &= ~np.isin(ids, list(self.unscaled))
             rows[scaled] = unscale(rows[scaled], loss_scale)
             for tensor_id in values.keys() & set(ids[scaled].tolist()):
                 values[tensor_id] = values[tensor_id] / np.float32(loss_scale)
         self.drop_since(0)
         return ids, rows, values
 
-    def _register(self, owner: Owner, key: Key, tensor: torch.Tensor) -> int:
+    def register(self, owner: Owner, key: Key, tensor: torch.Tensor, shard: Shard = WHOLE) -> int:
+        """Describe a tensor in the header. `shard` tells what a plain tensor cannot."""
         header, shape = self.header, () if tensor.is_nested else tuple(tensor.shape)
+        split_over, summed_over = groups_of(tensor)
+        if shard.index is not None:
+            split_over, shape = shard.split_over, shard.shape or ()
+        groups = self._numbered(split_over), self._numbered(summed_over)
         tensor_id = owner.tensor_ids[key] = len(header.tensors)
-        header.tensors.append(Tensor(owner.name, key[0], key[1], shape, dtype_name(tensor.dtype)))
+        header.tensors.append(Tensor(owner.name, *key, shape, dtype_name(tensor.dtype), *groups))
         header.revision += 1
         return tensor_id
+
+    def _numbered(self, groups: Groups) -> tuple[int, ...]:
+        known = self.header.groups
+        known += [group for group in groups if group not in known]
+        return tuple(map(known.index, groups))
 
 
 def _joined(arrays: list[NDArray[Any]]) -> NDArray[Any]:

@@ -16,7 +16,7 @@ def gradient_balances(layout: Layout) -> dict[str, torch.Tensor]:
     balances = {}
     for name, weight in layout.weights.items():
         shape = weight.info.shape
-        if len(shape) == 2 and max(shape) == 3 * min(shape) > 0 and not weight.info.sharded:
+        if len(shape) == 2 and max(shape) == 3 * min(shape) > 0 and not weight.shard.is_managed:
             gradient = weight.tensor.grad
             if type(gradient) is torch.Tensor and gradient.layout == torch.strided:
                 norms = gradient.detach().norm(dim=shape.index(min(shape))).float()

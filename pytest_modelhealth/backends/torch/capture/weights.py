@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from operator import attrgetter, is_
 from typing import Any
@@ -10,14 +10,48 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
+from torch.nn.utils import clip_grad
 
 from pytest_modelhealth.backends.tensors.ledger import Ledger
 from pytest_modelhealth.backends.tensors.meter import NOTHING
+from pytest_modelhealth.backends.tensors.sharding import WHOLE, addend
 from pytest_modelhealth.backends.tensors.unpacking import local, to_array
 from pytest_modelhealth.backends.torch.layout import Layout, Weight
 from pytest_modelhealth.dump.statistics import Rows
 
 _form = attrgetter("shape", "dtype", "device")
+_GRADIENT = ("grad", 0)
+
+
+class _Clipping:
+    """Tells its listeners of gradients that are about to be clipped.
+
+    The helper that all of torch's clipping starts with is patched, as a program may hold the
+    public functions under its own names.
+    """
+
+    _NAME = "_group_tensors_by_device_and_dtype"
+
+    def __init__(self) -> None:
+        self._listeners: set[Callable[[list[torch.Tensor]], None]] = set()
+        self._original = getattr(clip_grad, self._NAME)
+
+    def listen(self, listener: Callable[[list[torch.Tensor]], None], *, wanted: bool) -> None:
+        if wanted != (listener in self._listeners):
+            self._listeners ^= {listener}
+            setattr(clip_grad, self._NAME, self._tell if self._listeners else self._original)
+
+    def _tell(self, lists: list[list[torch.Tensor]], *args: Any, **kwargs: Any) -> Any:
+        for listener in list(self._listeners):
+            listener(lists[0])
+        return self._original(lists, *args, **kwargs)
+
+
+_clipping = _Clipping()
+
+
+def _values(weight: Weight) -> torch.Tensor:
+    return weight.shard.of(weight.tensor)
 
 
 class _Snapshot:
@@ -26,8 +60,12 @@ class _Snapshot:
     def __init__(self, weights: list[Weight]) -> None:
         self.weights = weights
         self.tensors = [weight.tensor for weight in weights]
-        self.copies = list(map(torch.empty_like, map(local, self.tensors)))
         self._forms = list(map(_form, self.tensors))
+        self._is_flat = any(weight.shard.window for weight in weights)
+        self.copies = list(map(torch.empty_like, map(local, self.values())))
+
+    def values(self) -> Iterable[torch.Tensor]:
+        return map(_values, self.weights) if self._is_flat else self.tensors
 
     def fits(self, weights: list[Weight]) -> bool:
         tensors = [weight.tensor for weight in weights]
@@ -47,6 +85,9 @@ class Weights:
         self._before: dict[Weight, int] = {}
         self._kept_gradients: dict[Weight, NDArray[Any]] = {}
         self._kept_before: dict[Weight, NDArray[Any]] = {}
+        self._unaveraged: set[Weight] = set()  # the loop may yet average their gradients by hand
+        self._unscaled: set[Weight] = set()
+        self._first_dtensors: dict[Weight, torch.Tensor] = {}  # gradients not yet described
 
     @property
     def has_gradients(self) -> bool:
@@ -54,31 +95,37 @@ class Weights:
 
     def note_gradients(self) -> None:
         """Call after a backward pass, before any clipping. The last call of a step counts."""
-        add, weights = self._meter.add, self._layout.weights.values()
-        gradients = {w: gradient for w in weights if (gradient := w.tensor.grad) is not None}
-        self._gradients = dict(zip(gradients, map(add, gradients.values()), strict=True))
-        self._kept_gradients = {w: to_array(gradients[w]) for w in gradients if w.keep}
+        weights = self._layout.weights.values()
+        self._gradients, self._kept_gradients, self._unscaled = {}, {}, set()
+        self._read_gradients(weights)
+        if self._layout.header.run.world_size > 1:
+            self._await_averaging({w for w in weights if not w.shard.is_averaged})
 
     def before_update(self, weights: Iterable[Weight], *, is_scaled: bool = False) -> None:
-        """Measure and copy those not yet taken in this step."""
+        """Measure and copy those not yet taken. `is_scaled`: gradients still have a loss scale."""
         before = self._before
         new = [w for w in weights if w not in before and (w.info.shape or not is_lazy(w.tensor))]
+        if self._unaveraged:
+            self._read_again(new, is_scaled=is_scaled)
         if trainable := [weight for weight in new if weight.tensor.requires_grad]:
             self._taken.append(snapshot := self._snapshot_of(trainable))
-            rows = map(self._meter.add_copy, snapshot.tensors, snapshot.copies)
+            rows = map(self._meter.add_copy, snapshot.values(), snapshot.copies)
             before.update(zip(trainable, rows, strict=True))
-        before.update({w: self._meter.add(w.tensor) for w in new if w not in before})
-        self._kept_before.update({w: to_array(w.tensor) for w in new if w.keep})
+        before.update({w: self._meter.add(_values(w)) for w in new if w not in before})
+        self._kept_before.update({w: to_array(_values(w)) for w in new if w.keep})
 
     def after_update(self) -> None:
         enter = self._ledger.enter_weights
         enter("weight", self._before, self._kept_before)
         gradients = {w: row for w, row in self._gradients.items() if w in self._before}
+        for weight in [w for w in self._first_dtensors if w in gradients]:
+            self._ledger.register(weight, _GRADIENT, self._first_dtensors.pop(weight))
         enter("grad", gradients, self._kept_gradients)
+        self._ledger.unscaled = {w.tensor_ids[_GRADIENT] for w in self._unscaled if w in gradients}
         for snapshot in self._taken:
-            rows = map(self._meter.add_difference, snapshot.tensors, snapshot.copies)
+            rows = map(self._meter.add_difference, snapshot.values(), snapshot.copies)
             pairs = zip(snapshot.weights, snapshot.copies, strict=True)
-            kept = {w: to_array(w.tensor) - to_array(before) for w, before in pairs if w.keep}
+            kept = {w: to_array(_values(w)) - to_array(before) for w, before in pairs if w.keep}
             enter("update", dict(zip(snapshot.weights, rows, strict=True)), kept)
         self._last_updated = self._taken
 
@@ -90,9 +137,11 @@ class Weights:
             if table is not None and weight not in self._before and row != NOTHING
         }
         self._before, self._kept_before, self._taken = {}, {}, []
+        self._await_averaging(self._unaveraged & self._gradients.keys())
 
     def release(self) -> None:
-        self._snapshots, self._last_updated = [], []
+        self._snapshots, self._last_updated, self._first_dtensors = [], [], {}
+        self._await_averaging(set())
 
     @contextmanager
     def as_before_update(self) -> Iterator[None]:
@@ -109,6 +158,38 @@ class Weights:
         finally:
             for tensor, data, _ in swaps:
                 tensor.data = data
+
+    def _read_gradients(self, weights: Iterable[Weight]) -> None:
+        add, rows = self._meter.add, self._gradients
+        for weight in weights:
+            if (gradient := weight.tensor.grad) is None:
+                continue
+            term = None
+            if weight.shard is not WHOLE:
+                if local(gradient) is not gradient and _GRADIENT not in weight.tensor_ids:
+                    self._first_dtensors[weight] = gradient
+                term, gradient = addend(gradient), weight.shard.of(gradient)
+            rows[weight] = add(gradient)
+            if weight.keep or term is not None:  # only values can be added up across ranks
+                self._kept_gradients[weight] = to_array(gradient if term is None else term)
+
+    def _await_averaging(self, weights: set[Weight]) -> None:
+        self._unaveraged = weights
+        _clipping.listen(self._before_clipping, wanted=bool(weights))
+
+    def _before_clipping(self, gradients: list[torch.Tensor]) -> None:
+        clipped = set(map(id, gradients))
+        with torch._C.DisableTorchFunction():
+            self._read_again(
+                w for w in self._layout.weights.values() if id(w.tensor.grad) in clipped
+            )
+
+    def _read_again(self, weights: Iterable[Weight], *, is_scaled: bool = False) -> None:
+        """Averaging is over once gradients are clipped or used, and so is unscaling."""
+        due = [w for w in weights if w in self._unaveraged and w.tensor.grad is not None]
+        self._read_gradients(due)
+        self._unscaled.update(() if is_scaled else due)
+        self._await_averaging(self._unaveraged.difference(due))
 
     def _snapshot_of(self, weights: list[Weight]) -> _Snapshot:
         for snapshot in self._snapshots:
