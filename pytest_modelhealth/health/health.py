@@ -16,10 +16,8 @@ from pytest_modelhealth.dump.ranks import whole
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.dump.statistics import COUNT, Rows, statistic
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
-from pytest_modelhealth.health.cells import gather
-from pytest_modelhealth.health.context import Context
-from pytest_modelhealth.health.layers import Layers
-from pytest_modelhealth.health.series import Series, pick_step
+from pytest_modelhealth.health.layers import Layers, gather
+from pytest_modelhealth.health.series import Context, Series, pick_step
 from pytest_modelhealth.report.series import Table
 from pytest_modelhealth.report.words import counted, layer_name, listed
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
-from pytest_modelhealth.health.alignment import aligned, constant
-from pytest_modelhealth.health.context import Context
+from pytest_modelhealth.report.findings import verdict_text
 from pytest_modelhealth.report.series import Failure, Table, failure_text, table_text
-from pytest_modelhealth.report.words import counted, measured
+from pytest_modelhealth.report.style import Style
+from pytest_modelhealth.report.words import counted, layer_name, listed, measured, typed
 
 _RELATIONS = {
     "<": operator.lt,
@@ -25,6 +26,25 @@ _RELATIONS = {
     "==": operator.eq,
     "!=": operator.ne,
 }
+
+
+@dataclass
+class Context:
+    """Shared by a `Health` and its series. The plugin fills in what only pytest knows."""
+
+    verdict: Verdict = field(default_factory=Verdict)
+    inferred: Mapping[str, str] = field(default_factory=dict)
+    style: Style = field(default_factory=Style)
+    reproduce: str = ""
+    accept: str = ""  # the command that takes the gate's findings into the baseline
+
+    def text(self) -> str:
+        parts = [verdict_text(self.verdict, self.inferred, self.style)]
+        if self.accept:
+            parts.append(self.style.plain(f"To accept the change: {self.accept}"))
+        if self.reproduce:
+            parts.append(self.style.plain(f"Reproduce: {self.reproduce}"))
+        return "\n".join(filter(None, parts))
 
 
 class Comparison:
@@ -231,3 +251,67 @@ def _masked(values: NDArray[np.float64], present: NDArray[np.bool_]) -> NDArray[
     if present.all():
         return values.copy()
     return np.ma.masked_array(values, ~present, copy=True, fill_value=np.nan)
+
+
+def constant(value: Any, like: Table) -> Table:
+    """A number, or an array that broadcasts, in the shape of `like`."""
+    try:
+        numbers = np.asarray(value.tolist() if hasattr(value, "tolist") else value)
+        values = np.broadcast_to(numbers.astype(np.float64, casting="same_kind"), like.values.shape)
+    except (TypeError, ValueError):
+        raise ArgumentError(
+            f"{like.name} goes with a number, one number for each of its {len(like.steps)} steps, "
+            f"or another series, not with {value!r:.80}."
+        ) from None
+    name = typed(float(numbers)) if numbers.ndim == 0 else f"{numbers.tolist()!s:.60}"
+    return replace(like, name=name, values=values)
+
+
+def aligned(left: Table, right: Table) -> tuple[Table, Table]:
+    """Both tables over the same layers and steps, present only where both are."""
+    layers, steps = _shared_layers(left, right), _shared_steps(left, right)
+    one, other = _spread(left, layers, steps), _spread(right, layers, steps)
+    present = one.present & other.present
+    if not present.any():
+        raise ModelHealthError(f"{left.name} and {right.name} have no measured cell in common.")
+    return replace(one, present=present), replace(other, present=present)
+
+
+def _shared_layers(left: Table, right: Table) -> tuple[str, ...]:
+    on_left, on_right = {*left.layers, *left.unmeasured}, {*right.layers, *right.unmeasured}
+    if on_left == on_right:
+        measured = set(right.layers)
+        return tuple(layer for layer in left.layers if layer in measured)
+    if len(right.layers) == 1 or len(left.layers) == 1:
+        return left.layers if len(right.layers) == 1 else right.layers
+    unpaired = listed([layer_name(layer) for layer in sorted(on_left ^ on_right)], 4)
+    raise ModelHealthError(
+        f"{left.name} and {right.name} cover different layers: only one has {unpaired}. "
+        "Select the same layers on both sides, or a single layer on one side."
+    )
+
+
+def _shared_steps(left: Table, right: Table) -> tuple[int, ...]:
+    if set(left.steps) == set(right.steps) or len(right.steps) == 1:
+        return left.steps
+    if len(left.steps) == 1:
+        return right.steps
+    raise ModelHealthError(
+        f"{left.name} has steps {list(left.steps)} and {right.name} has {list(right.steps)}. "
+        "Select the same steps on both sides, or a single step on one side."
+    )
+
+
+def _spread(table: Table, layers: tuple[str, ...], steps: tuple[int, ...]) -> Table:
+    cells = np.ix_(_positions(table.layers, layers), _positions(table.steps, steps))
+    name = table.name
+    if len(table.layers) == 1 and table.layers != layers:
+        name += f" of {layer_name(table.layers[0])}"
+    if len(table.steps) == 1 and table.steps != steps:
+        name += f" at step {table.steps[0]}"
+    return Table(name, layers, steps, table.values[cells], table.present[cells], table.unmeasured)
+
+
+def _positions(have: tuple[Any, ...], want: tuple[Any, ...]) -> list[int]:
+    index = {label: position for position, label in enumerate(have)}
+    return [0 if len(have) == 1 else index[label] for label in want]
