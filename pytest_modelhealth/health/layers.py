@@ -10,11 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from pytest_modelhealth.dump.names import ACTIVATIONS, lineage, parent_of, selects
+from pytest_modelhealth.dump.names import (
+    ACTIVATIONS,
+    entries,
+    is_exclusion,
+    is_under,
+    leaves_out,
+    lineage,
+    parent_of,
+    selects,
+)
 from pytest_modelhealth.dump.records import Header, Node, Parameter, Record, Step
 from pytest_modelhealth.dump.statistics import COUNT, MAX, MIN, ZEROS, Rows, empty_rows, pool
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.report.words import listed
+
+# torch's own modules that healthy code leaves uncalled: it reads a rate, or holds things in them.
+_PASSIVE = tuple(
+    f"torch.nn.modules.{one}" for one in ("dropout.", "container.", "loss.", "linear.Identity")
+)
 
 
 class Layers:
@@ -25,6 +39,7 @@ class Layers:
         self._paths: list[str] = []  # each module, then the parameters that it owns
         self._owned: dict[str, dict[str, Parameter]] = defaultdict(dict)
         self._under: dict[str, dict[str, Parameter]] = defaultdict(dict)
+        self._called: set[str] = set()  # each module that ran, and those above it
         for parameter in header.parameters.values():
             for path in (parameter.name, *parameter.aliases):
                 self._owned[parent_of(path)][path] = parameter
@@ -34,9 +49,37 @@ class Layers:
             self.nodes.update(dict.fromkeys((node.name, *node.aliases), node))
         for path in {**self.nodes, **self._owned}:
             self._paths += [path, *self._owned.get(path, ())]
+        measured = {tensor.owner for tensor in header.tensors if tensor.role in ACTIVATIONS}
+        for path, node in self.nodes.items():
+            if not node.is_call and (node.calls or node.name in measured):
+                self._called.update(lineage(path))
 
-    def parameters_under(self, path: str) -> list[Parameter]:
-        return list(self._under.get(path, {}).values())
+    def parameters_under(self, path: str, selector: Any = None) -> list[Parameter]:
+        """Without those that the selector leaves out."""
+        return [
+            parameter
+            for parameter in self._under.get(path, {}).values()
+            if not all(
+                leaves_out(selector, name) or not is_under(name, path)
+                for name in (parameter.name, *parameter.aliases)
+            )
+        ]
+
+    def is_unused(self, path: str, trained: set[str]) -> bool:
+        """Whether a module never ran, and nothing did its work, as attention does `out_proj`'s.
+
+        `trained` names the parameters that got a gradient.
+        """
+        node = self.nodes.get(path)
+        if node is None or node.is_call or path in self._called:
+            return False
+        if parameters := self.parameters_under(path):
+            trainable = [one.name for one in parameters if one.trainable]
+            return bool(trainable) and trained.isdisjoint(trainable)
+        # Inside scripted or compiled code, no call at all is seen.
+        caller = next((one for one in lineage(path) if one in self._called), "")
+        is_seen = any(one and parent_of(one) == caller for one in self._called)
+        return is_seen and not any(name.startswith(_PASSIVE) for name in node.classes)
 
     def leaves(self) -> list[str]:
         return [path for path, node in self._modules().items() if node.is_leaf]
@@ -49,15 +92,23 @@ class Layers:
             if any(parameter.trainable for parameter in self._owned.get(path, {}).values())
         ]
 
-    def select(self, selector: Any) -> list[str]:
+    def select(self, selector: Any, default: list[str]) -> list[str]:
         """The paths, in the model's order or a list's. Every entry of a list must match."""
-        if isinstance(selector, set | frozenset):
-            selector = sorted(selector, key=repr)
-        if isinstance(selector, list | tuple):
-            return list(dict.fromkeys(path for one in selector for path in self.select(one)))
+        if selector is None:
+            return default
+        given = entries(selector)
+        for exclusion in filter(is_exclusion, given):
+            self._required(exclusion[1:])
+        picked = [path for one in given if not is_exclusion(one) for path in self._required(one)]
+        paths = dict.fromkeys(picked or (default if given else ()))
+        return [path for path in paths if not leaves_out(given, path)]
+
+    def _required(self, selector: Any) -> list[str]:
         paths = self._matches(selector)
         if not paths:
-            raise ModelHealthError(f"No layer matches {spelled(selector)}.{self._advice(selector)}")
+            raise ModelHealthError(
+                f"No layer matches {_spelled(selector)}.{self._advice(selector)}"
+            )
         return paths
 
     def _modules(self) -> dict[str, Node]:
@@ -93,7 +144,7 @@ class Layers:
         return did_you_mean(text, self._paths)
 
 
-def spelled(selector: Any) -> str:
+def _spelled(selector: Any) -> str:
     return f"the class {selector.__name__}" if isinstance(selector, type) else repr(selector)
 
 
@@ -104,13 +155,23 @@ def _spells_call(selector: Any) -> bool:
 
 
 def gather(
-    record: Record, layers: Layers, paths: Sequence[str], role: str, steps: Sequence[int]
+    record: Record,
+    layers: Layers,
+    paths: Sequence[str],
+    role: str,
+    steps: Sequence[int],
+    selector: Any,
 ) -> Rows:
     """Rows shaped [paths, steps, WIDTH]. A count of 0 is a cell with no measurement."""
+    if role in ACTIVATIONS:
+        owners = [[layers.nodes[path].name] if path in layers.nodes else [] for path in paths]
+    else:
+        parameters = [layers.parameters_under(path, selector) for path in paths]
+        owners = [[one.name for one in under] for under in parameters]
     members = [
         (row, tensor)
-        for row, path in enumerate(paths)
-        for owner in _owners(layers, path, role)
+        for row, names in enumerate(owners)
+        for owner in names
         if (tensor := record.tensor_id(owner, role)) is not None
     ]
     groups, ids = np.array(members, dtype=np.int64).reshape(-1, 2).T
@@ -120,24 +181,20 @@ def gather(
         rows = pool(step.rows[ids], groups, len(paths))
         if role in ("grad", "update"):
             for row in np.flatnonzero(rows[:, COUNT] == 0).tolist():
-                rows[row] = _untouched(layers, paths[row], step)
+                rows[row] = _untouched(parameters[row], step)
         columns.append(rows)
     return np.stack(columns, axis=1)
 
 
-def _owners(layers: Layers, path: str, role: str) -> list[str]:
-    if role in ACTIVATIONS:
-        return [layers.nodes[path].name] if path in layers.nodes else []
-    return [parameter.name for parameter in layers.parameters_under(path)]
-
-
-def _untouched(layers: Layers, path: str, step: Step) -> Rows:
+def _untouched(parameters: list[Parameter], step: Step) -> Rows:
     """No gradient or update counts as zeros, unless the layer's optimizer sat this step out."""
+    stepped = [one for one in parameters if one.optimizer is None or one.optimizer in step.rates]
+    return zeros(sum(math.prod(one.shape) for one in stepped))
+
+
+def zeros(count: int) -> Rows:
+    """The statistics of so many zeros."""
     row: Rows = empty_rows(1)[0]
     row[[MIN, MAX]] = 0
-    row[[COUNT, ZEROS]] = sum(
-        math.prod(parameter.shape)
-        for parameter in layers.parameters_under(path)
-        if parameter.optimizer is None or parameter.optimizer in step.rates
-    )
+    row[[COUNT, ZEROS]] = count
     return row

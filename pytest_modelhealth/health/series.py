@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
@@ -50,19 +51,36 @@ class Context:
 class Comparison:
     """True, or an `AssertionError` when its truth is asked: `not` cannot turn it into a pass."""
 
-    def __init__(self, outcome: Failure, context: Context) -> None:
+    def __init__(self, outcome: Failure, context: Context, remark: str) -> None:
         self._outcome = outcome
+        self._remark = remark
         self._context = context
 
     def __bool__(self) -> bool:
         __tracebackhide__ = True
         if self._outcome.failing.any():
-            parts = [failure_text(self._outcome, self._context.style), self._context.text()]
+            style = self._context.style
+            table = f"{failure_text(self._outcome, style)}\n{style.plain(self._remark)}".rstrip()
+            parts = [table, self._context.text()]
             raise AssertionError("\n\n".join(filter(None, parts)))
         return True
 
+    def __eq__(self, other: object) -> bool:
+        __tracebackhide__ = True
+        return bool(self) == other
+
     def __repr__(self) -> str:
         return f"<{self._outcome.claim} {'fails' if self._outcome.failing.any() else 'holds'}>"
+
+
+class _NaN(float):
+    """`max`, `min`, `all` and `not any` would pass over a plain NaN."""
+
+    def _fail(self, *_: object) -> NoReturn:
+        __tracebackhide__ = True
+        raise AssertionError("The series holds NaN, which fails every comparison.")
+
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _fail
 
 
 class Series:
@@ -71,8 +89,9 @@ class Series:
     # Makes numpy leave `np.float64(1) < series` to our reflected method.
     __array_ufunc__ = None
 
-    def __init__(self, table: Table, context: Context) -> None:
+    def __init__(self, table: Table, context: Context, remark: str = "") -> None:
         self._table = table
+        self._remark = remark  # said under a failure's table
         self._context = context
 
     @property
@@ -91,6 +110,11 @@ class Series:
 
     def spread(self) -> float:
         """The largest value over the smallest."""
+        if self.min() < 0:
+            raise ArgumentError(
+                f"{self._table.name} has negative values, so max / min says nothing. "
+                "Use abs(series).spread()."
+            )
         with np.errstate(all="ignore"):
             return float(np.divide(self.max(), self.min()))
 
@@ -108,6 +132,8 @@ class Series:
         """A layer's values, one a step. A series of one row also takes a step or a slice."""
         table = self._table
         if isinstance(key, slice) and len(table.layers) == 1:
+            if not table.present[0, key].any():
+                raise ModelHealthError(f"{table.name} has no measured step in {key}.")
             return self[table.layers[0]][key]
         if isinstance(key, int) and len(table.layers) == 1:
             column = table.steps.index(pick_step(key, table.steps))
@@ -121,13 +147,21 @@ class Series:
         return _masked(table.values[row], table.present[row])
 
     def __contains__(self, layer: object) -> bool:
+        if not isinstance(layer, str):
+            raise ArgumentError(
+                f"`in` asks whether a series has a layer, and {layer!r:.40} names none. "
+                f"For its values, compare it: `assert {self._table.name} != {layer!r:.40}`."
+            )
         return layer in self._table.layers
 
     def __iter__(self) -> Iterator[float]:
         """The values of a single row, such as the loss, one a step."""
         if len(self.layers) != 1:
             raise ArgumentError("A series has two axes: use its `layers` or its `to_numpy()`.")
-        return map(float, self._cells())
+        return (_NaN(one) if math.isnan(one) else float(one) for one in self._cells())
+
+    def __reversed__(self) -> Iterator[float]:
+        return reversed(list(self))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
@@ -181,7 +215,7 @@ class Series:
     def __abs__(self) -> Series:
         table = self._table
         magnitudes = replace(table, name=f"abs({table.name})", values=np.abs(table.values))
-        return Series(magnitudes, self._context)
+        return Series(magnitudes, self._context, self._remark)
 
     def __str__(self) -> str:
         return table_text(self._table, self._context.style)
@@ -210,13 +244,13 @@ class Series:
             holds = relation(left.values, right.values)
         failing = left.present & (~holds | np.isnan(left.values) | np.isnan(right.values))
         claim = f"{left.name} {sign} {right.name}"
-        return Comparison(Failure(left, claim, right.values, failing), self._context)
+        return Comparison(Failure(left, claim, right.values, failing), self._context, self._remark)
 
     def _combine(self, sign: str, apply: Callable[..., Any], left: Table, right: Table) -> Series:
         with np.errstate(all="ignore"):
             values = np.where(left.present, apply(left.values, right.values), np.nan)
         name = f"{left.name} {sign} {right.name}"
-        return Series(replace(left, name=name, values=values), self._context)
+        return Series(replace(left, name=name, values=values), self._context, self._remark)
 
 
 class _UnknownLayerError(ModelHealthError, KeyError):

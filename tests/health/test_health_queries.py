@@ -76,6 +76,9 @@ def test_no_gradient_is_zero_and_no_parameter_is_absent(health):
         ("blocks.0.**", ("blocks.0", "blocks.0.fc")),
         ("blocks.0.fc.*", ("blocks.0.fc.weight", "blocks.0.fc.bias")),
         (re.compile("bias$"), ("blocks.0.fc.bias",)),
+        ("!blocks", ("embed", "head")),
+        (["!embed", "!**.1"], ("head", "blocks.0.fc")),
+        (["!blocks.1", "blocks.*"], ("blocks.0",)),
         (["frozen", "blocks.1", "frozen"], ("frozen", "blocks.1")),
     ],
 )
@@ -88,7 +91,7 @@ def test_a_class_selects_its_subclasses(health):
 
 
 def test_a_plain_call_is_a_layer_only_when_spelled_out(health):
-    assert health.activation_rms().layers == ("blocks.0.act",)
+    assert health.activation_rms("!blocks.1").layers == ("blocks.0.act",)
     assert health.activation_rms("blocks.0.*").layers == ("blocks.0.act",)
     assert health.activation_rms("**.softmax()") == 0.5
 
@@ -98,6 +101,15 @@ def test_the_ratio_of_zero_weights_is_absent(health):
     assert ratio == 0.5
     assert ratio.to_numpy().tolist() == [[None, 0.5]]
     assert ratio.min() == ratio.max() == 0.5
+
+
+def test_a_zero_bias_that_never_moves_has_the_ratio_zero(health):
+    assert health.update_ratio("**.bias") == 0
+
+
+def test_what_is_left_out_is_not_in_the_norm(health):
+    assert health.grad_norm(["blocks.0", "!**.bias"]) == 3
+    assert health.grad_norm(["head", "!embed"]) == 12
 
 
 def test_steps_go_by_their_recorded_number(health):
@@ -112,6 +124,8 @@ def test_steps_go_by_their_recorded_number(health):
         (lambda h: h.grad_norm("blokcs.0"), "Did you mean 'blocks.0'"),
         (lambda h: h.grad_norm(["embed", "zzz"]), "'zzz'. The top-level layers are embed"),
         (lambda h: h.grad_norm("fc"), "'**.fc'"),
+        (lambda h: h.grad_norm("!blokcs.0"), "Did you mean 'blocks.0'"),
+        (lambda h: h.grad_norm(["embed", "!embed"]), "no layer"),
         (lambda h: h.grad_norm(dict), "classes are"),
         (lambda h: h.grad_norm(3), "not by 3"),
         (lambda h: h.grad_norm([]), "no layer"),

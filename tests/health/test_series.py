@@ -82,6 +82,10 @@ def test_a_ratio_names_both_layers():
     [
         (bool, "neither true nor false"),
         (list, "two axes"),
+        (lambda series: 0 not in series, "assert grad_norm != 0"),
+        (lambda series: pytest.approx(0) not in series, "names none"),
+        (lambda series: (series * -1).spread(), "negative"),
+        (lambda _: HEALTH.grad_norm("a")[2:], "no measured step"),
         (float, "4 values"),
         (lambda series: series["aa"], "Did you mean 'a'"),
         (lambda series: series < "1", "not with '1'"),
@@ -106,3 +110,25 @@ def test_approx_of_one_number_a_step(kind):
 def test_a_single_row_is_a_sequence_of_its_steps():
     row = HEALTH.grad_norm("b")
     assert (list(row), len(row), max(row)) == ([4, 8], 2, 8)
+    assert list(reversed(row)) == [8, 4]
+
+
+@pytest.mark.parametrize("reduce", [max, min, all, lambda row: any(x > 9 for x in row)])
+def test_python_s_own_reductions_do_not_pass_over_nan(reduce):
+    row = HEALTH.grad_norm("nan")
+    assert [math.isnan(value) for value in row] == [False, True]
+    with pytest.raises(AssertionError, match="holds NaN"):
+        reduce(row)
+
+
+@pytest.mark.parametrize(
+    "claim",
+    [
+        lambda: operator.ne(SERIES > 5, False),
+        lambda: np.all(SERIES > 5),
+        lambda: not np.any(SERIES > 5),
+    ],
+)
+def test_no_wrapping_turns_a_failure_into_a_pass(claim):
+    with pytest.raises(AssertionError, match="fails for"):
+        claim()
