@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from pytest_modelhealth import ModelHealthError, synthetic
+from pytest_modelhealth import ModelHealthError, examine, synthetic
 from tests.support.feeds import fed, module
 
 X = torch.arange(12.0).reshape(4, 3)
@@ -138,6 +138,40 @@ def test_the_mask_goes_under_the_name_and_in_the_form_that_forward_has(parameter
 def test_the_padding_promise_follows_the_mask(promised):
     model = module(lambda self, ids, mask: self.embed(ids), embed=nn.Embedding(9, 2))
     assert fed(model, inputs=PADDED, padding_mask=promised).feed.padding_mask == "mask"
+
+
+def attending(name, marks_padding, kind):
+    def forward(self, ids, mask):
+        real, x = ~mask if marks_padding else mask, self.embed(ids)
+        if kind == "multiplied":
+            return x * real[..., None]
+        if kind == "pooled":
+            return (x * real[..., None]).sum(1) / real.sum(1, keepdim=True)
+        seen = real[:, None].expand(-1, 8, -1)
+        x = x + F.scaled_dot_product_attention(x, x, x, seen.tril() if kind == "causal" else seen)
+        return x.transpose(0, 1) if kind == "turned" else x
+
+    named = eval(f"lambda self, ids, {name}: forward(self, ids, {name})", {"forward": forward})
+    return module(named, embed=nn.Embedding(9, 2))
+
+
+@pytest.mark.parametrize("kind", ["attended", "causal", "turned", "pooled", "multiplied"])
+@pytest.mark.parametrize("marks_padding", [False, True])
+@pytest.mark.parametrize("name", ["mask", "padding_mask"])
+def test_the_model_says_which_way_it_reads_a_mask(name, marks_padding, kind):
+    run = fed(attending(name, marks_padding, kind), inputs=PADDED)
+    assert torch.equal(run.batch.kwargs[name], (REAL == 0) if marks_padding else REAL.bool())
+
+
+def test_a_promised_mask_is_zero_at_padding_whatever_the_model_does():
+    run = fed(attending("pad", True, "multiplied"), inputs=PADDED, padding_mask="pad")
+    assert torch.equal(run.batch.kwargs["pad"], REAL.bool())
+
+
+def test_a_mask_with_no_parameter_is_listed():
+    assert (
+        "no parameter" in examine(lambda: nn.Embedding(9, 4), inputs=PADDED).skipped["padding-leak"]
+    )
 
 
 def test_a_recurrent_state_is_not_taken_for_a_mask():

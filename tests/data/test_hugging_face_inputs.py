@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pytest_modelhealth import synthetic
+from pytest_modelhealth import examine, synthetic
 from tests.support.feeds import fed
 
 hf = pytest.importorskip("transformers")
@@ -82,6 +82,15 @@ def test_a_model_with_no_head_is_trained_on_random_targets():
     run = fed(hf.T5Model(hf.T5Config(**SEQ2SEQ)))
     assert list(run.batch.kwargs) == ["input_ids", "decoder_input_ids"]
     assert "random targets" in run.inferred["loss"]
+
+
+def test_a_tower_that_gets_no_image_is_skipped_and_the_rest_is_checked():
+    model = llava()
+    model.get_decoder().spare = torch.nn.Linear(2, 2)
+    health = examine(model, inputs=synthetic.tokens(2, 6, vocab=5))
+    assert [one.layer.rpartition(".")[2] for one in health.findings] == ["spare"]
+    assert "no image" in health.skipped["unfed-layers"]
+    assert all(one.requires_grad for one in model.parameters())
 
 
 def test_a_promise_about_padding_brings_a_padded_batch():

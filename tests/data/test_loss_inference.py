@@ -24,7 +24,6 @@ def run(finish=lambda logits: logits, **options):
     "finish",
     [
         lambda y: y.mean(),
-        lambda y: (y, y.mean()),
         lambda y: {"logits": y, "loss": y.mean(), "other": y.sum()},
         lambda y: SimpleNamespace(loss=y.mean()),
         lambda y: {"box": y.mean() / 2, "class": y.mean() / 2},
@@ -57,6 +56,50 @@ def test_one_score_for_each_binary_label(finish):
     result = run(finish, targets=BINARY)
     expected = F.binary_cross_entropy_with_logits(result.logits[:, 0], BINARY.float())
     torch.testing.assert_close(result.loss, expected)
+
+
+def mixture(finish):
+    """A router, whose penalty is computed before the head."""
+
+    def forward(self, x, targets=None):
+        hidden = self.router(x)
+        logits = self.head(hidden)
+        loss = None if targets is None else -logits.log_softmax(-1)[:, 0].mean()
+        return finish(logits, hidden.square().mean(), hidden, loss)
+
+    return module(forward, router=nn.Linear(3, 4), head=nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda logits, aux, *_: (logits, aux),
+        lambda logits, aux, *_: (aux, logits),
+        lambda logits, aux, hidden, _: (hidden, logits, aux),
+        lambda logits, aux, *_: (logits, aux / 2, aux / 2, aux.detach()),
+        lambda logits, aux, *_: {"logits": logits, "aux_loss": aux},
+        lambda logits, aux, *_: SimpleNamespace(logits=logits, loss=aux),
+    ],
+)
+@pytest.mark.parametrize("targets", [None, LABELS])
+def test_an_auxiliary_loss_is_added_to_the_inferred_one(finish, targets):
+    model = mixture(finish)
+    result = fed(model, inputs=X, targets=targets)
+    assert "plus the model's auxiliary loss" in result.inferred["loss"]
+    result.loss.backward()
+    assert model.head.weight.grad.any()
+
+
+def test_the_value_is_the_sum_and_a_penalty_on_the_logits_is_auxiliary_too():
+    result = run(lambda y: (y, y.logsumexp(-1).square().mean()), targets=LABELS)
+    assert result.loss == F.cross_entropy(result.logits, LABELS) + result.output[1]
+
+
+@pytest.mark.parametrize("after", [lambda y: y, lambda y: y.softmax(-1).view(-1), torch.detach])
+def test_a_loss_that_is_computed_from_the_prediction_stands_alone(after):
+    model = mixture(lambda logits, aux, hidden, loss: (after(logits), hidden, loss))
+    result = fed(model, inputs=(X, LABELS), targets=LABELS)
+    assert result.loss is result.output[2]
 
 
 def test_classes_may_be_on_axis_one():

@@ -10,13 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from pytest_modelhealth.backends.torch.inference.calling import Forward, arguments, fit_fields
+from pytest_modelhealth.backends.torch.inference.calling import (
+    LABELS,
+    Forward,
+    arguments,
+    fit_fields,
+    is_settled,
+)
+from pytest_modelhealth.backends.torch.inference.hf_inputs import unfed_towers
 from pytest_modelhealth.backends.torch.inference.hf_labels import labels_for
 from pytest_modelhealth.backends.torch.inference.inputs import infer_inputs
 from pytest_modelhealth.backends.torch.inference.losses import InferredLoss, scalar_loss
 from pytest_modelhealth.backends.torch.inference.placing import Placer
+from pytest_modelhealth.backends.torch.inference.tryouts import reads_mask_reversed
 from pytest_modelhealth.backends.torch.inference.user_loss import UserLoss
 from pytest_modelhealth.backends.torch.trees import copied, tensors_in
+from pytest_modelhealth.dump.names import common_ancestor
 from pytest_modelhealth.errors import ModelHealthError, add_note
 from pytest_modelhealth.spec.fields import Fields
 from pytest_modelhealth.spec.options import Options
@@ -58,6 +67,7 @@ class Feed:
         self.batch_dim = options.batch_dim
         self.padding_mask = options.padding_mask
         self.same_batch = not isinstance(options.inputs, DataLoader)
+        self.skipped: dict[str, str] = {}  # the kinds that this data cannot show, and why
         self._model, self._options, self._inferred = model, options, inferred
         self._forward = Forward(model)
         self._placer = Placer(model, torch.device(device), options.seed)
@@ -74,6 +84,8 @@ class Feed:
         self._batches = [next(self._source)]
         if options.compute_loss is None:
             self._forward.check(self._batches[0].args, self._batches[0].kwargs)
+            if self.same_batch:
+                self._freeze_unfed(self._batches[0])
 
     def batch(self, index: int) -> Batch:
         """Micro-batch `index` of the run, as tensors that nobody else holds."""
@@ -96,7 +108,22 @@ class Feed:
             raise
 
     def loss(self, output: Any, batch: Batch) -> Tensor:
-        return scalar_loss(self._loss(output, batch.targets), self._loss.origin)
+        given = self._forward.named(batch.args, batch.kwargs)
+        sees_targets = any(LABELS.search(name) and given[name] is not None for name in given)
+        return scalar_loss(self._loss(output, batch.targets, sees_targets), self._loss.origin)
+
+    def _freeze_unfed(self, batch: Batch) -> None:
+        """A tower that gets no input gets no gradient, which is no fault of the model."""
+        unfed = unfed_towers(self._model, self._forward.named(batch.args, batch.kwargs))
+        for parameter in unfed.values():
+            parameter.requires_grad_(False)
+        if unfed:
+            where = common_ancestor(unfed) or "the model"
+            self._inferred["frozen"] = f"{len(unfed)} parameters that text alone does not reach"
+            self.skipped["unfed-layers"] = (
+                f"the batch has no image or sound, so {len(unfed)} parameters of {where} "
+                "outside the language model were not checked. Pass inputs= with one"
+            )
 
     def _fixed(self) -> Iterator[Batch]:
         given = self._options.inputs
@@ -150,6 +177,8 @@ class Feed:
     def _prepared(self, inputs: Any, targets: Any) -> Batch:
         if isinstance(inputs, Fields):
             fitted = fit_fields(inputs, self._model, self._options)
+            if "attention_mask" in inputs:
+                self._settle_mask(fitted.inputs, fitted.mask_name, inputs["attention_mask"] != 0)
             inputs, self.padding_mask = fitted.inputs, fitted.padding_mask
             targets = fitted.targets if targets is None else targets
         elif isinstance(inputs, list) and self._forward.spreads(inputs):
@@ -159,6 +188,22 @@ class Feed:
         if self._options.compute_loss is None or made_here:
             return self._with_labels(batch)
         return batch
+
+    def _settle_mask(self, inputs: Any, name: str | None, real: Tensor) -> None:
+        """Libraries disagree on whether a mask is true at padding, so the model is asked."""
+        if name is None:
+            if not bool(real.all()):
+                self._inferred["mask"] = "left out, as forward has no parameter for it"
+                if self.padding_mask is not False:
+                    self.skipped["padding-leak"] = (
+                        "forward has no parameter for the mask of the padded inputs. "
+                        "If it has one, name it in padding_mask="
+                    )
+        elif not is_settled(name) and not self._options.padding_mask and not bool(real.all()):
+            if reads_mask_reversed(self._model, inputs, name, real):
+                inputs[name] = ~inputs[name]
+            marked = "real tokens" if torch.equal(inputs[name], real) else "padding"
+            self._inferred["mask"] = f"{name} is true at {marked}"
 
     def _with_labels(self, batch: Batch) -> Batch:
         """Give a Hugging Face model what it needs to compute its own loss."""

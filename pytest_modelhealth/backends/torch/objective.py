@@ -24,6 +24,7 @@ class Objective:
         self._options = job.options
         self._device = torch.device(job.record.header.run.device)
         self.feed = Feed(model, job.options, self._device, job.record.header.run.inferred)
+        job.record.header.skipped.update(self.feed.skipped)
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self._options.precision is None:

@@ -31,6 +31,7 @@ _ALIASES = {
     "batch": re.compile(r"batch|graph"),
     "token_type_ids": re.compile(r"type|segment"),
 }
+_MARKS_PADDING = re.compile(r"(?<!non)(?<!non_)(?<!no_)(?<!not_)pad")
 _STATE = re.compile(r"hidden|state|cache|past|mem|pos|^h\w?$")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -102,6 +103,7 @@ class Fitted(NamedTuple):
     inputs: Any
     targets: Any
     padding_mask: str | int | None
+    mask_name: str | None = None  # the parameter that takes the recipe's mask
 
 
 def fit_fields(fields: Fields, model: nn.Module, options: Options) -> Fitted:
@@ -121,7 +123,7 @@ def fit_fields(fields: Fields, model: nn.Module, options: Options) -> Fitted:
         return Fitted(next(iter(fields.values())), targets, padding_mask)
     if len(inputs) == 1 and list(inputs) == forward.positional[:1]:
         return Fitted(next(iter(inputs.values())), targets, padding_mask)
-    return Fitted(inputs, targets, padding_mask)
+    return Fitted(inputs, targets, padding_mask, names.get("attention_mask"))
 
 
 def survives_shift(labels: Tensor) -> bool:
@@ -172,12 +174,19 @@ def _as_expected(
         shifts_by_itself = name == "labels" and names["input_ids"] == "input_ids"
         return value if shifts_by_itself else fields.targets
     if key == "attention_mask" and name != key:
-        return value.bool() if name == options.padding_mask else mask_for(name, value)
+        is_promised = options.padding_mask in ("attention_mask", 1) and not is_settled(name)
+        is_promised |= name == options.padding_mask
+        return value.bool() if is_promised else mask_for(name, value)
     if key == "edge_index" and re.search(r"adj(?!_t)|^A$", name):
         adjacency = torch.eye(len(fields["x"])).to(fields["x"])
         adjacency[value[0], value[1]] = 1
         return adjacency / adjacency.sum(1, keepdim=True)
     return value
+
+
+def is_settled(name: str) -> bool:
+    """Whether every library means the same by a mask of this name."""
+    return name == "attention_mask" or "len" in name or "key_padding" in name
 
 
 def mask_for(name: str, mask: Tensor) -> Tensor:
@@ -186,4 +195,4 @@ def mask_for(name: str, mask: Tensor) -> Tensor:
         return mask
     if "len" in name:
         return mask.sum(1)
-    return mask == 0 if "key_padding" in name else mask != 0
+    return mask == 0 if _MARKS_PADDING.search(name) else mask != 0

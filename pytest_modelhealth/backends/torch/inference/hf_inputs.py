@@ -169,3 +169,22 @@ _SIGNALS = {
     "input_features": _spectrogram,
     "past_values": _history,
 }
+
+
+def unfed_towers(model: nn.Module, given: dict[str, Any]) -> dict[str, nn.Parameter]:
+    """The trainable parameters outside the language model, if a multimodal one gets text alone."""
+    core = pretrained_core(model)
+    signals = [name for name in Forward(model).names if name.startswith(tuple(_SIGNALS))]
+    if core is None or not signals or given.get("input_ids") is None:
+        return {}
+    if any(given.get(name) is not None for name in signals):
+        return {}
+    text = type(part(core.config, "text_config"))
+    language = [one for one in core.modules() if type(getattr(one, "config", None)) is text]
+    if language and (head := core.get_output_embeddings()) is not None:
+        language.append(head)
+    fed = {id(parameter) for module in language for parameter in module.parameters()}
+    # A head lies outside the base model, and text reaches it.
+    outside = set(map(id, core.base_model.parameters())) - fed if fed else set()
+    named = model.named_parameters()
+    return {name: one for name, one in named if one.requires_grad and id(one) in outside}

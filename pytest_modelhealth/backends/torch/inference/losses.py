@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from pytest_modelhealth.backends.torch.inference.criteria import Criterion, criterion_for
 from pytest_modelhealth.backends.torch.inference.outputs import (
     as_float32,
+    is_own_loss,
     leaves_of,
-    own_loss,
     predictions,
     selected,
 )
@@ -40,7 +40,7 @@ def scalar_loss(value: Any, origin: str) -> Tensor:
 
 
 class _Term(NamedTuple):
-    """One output's share of the loss. With no `target`, its targets are random."""
+    """One output's share of the loss. With no `target`, it is a scalar or has random ones."""
 
     output: int
     target: int | None = None
@@ -57,10 +57,11 @@ class InferredLoss:
         self._random = RandomTargets(options.seed)
         # Chosen once, so that all steps share one loss. Eval mode may return fewer outputs.
         self._plans: dict[int, list[_Term]] = {}
+        self._is_own: dict[int, bool] = {}
 
-    def __call__(self, output: Any, targets: Any) -> Any:
-        if (loss := own_loss(output)) is not None:
-            self._inferred.setdefault("loss", "the model's own loss")
+    def __call__(self, output: Any, targets: Any, sees_targets: bool) -> Any:
+        """`sees_targets` says whether the model was called with targets."""
+        if (loss := self._own(output, targets, sees_targets)) is not None:
             return loss
         part = selected(output, self._key, self._model)
         outputs = [one for one in predictions(part) if one.numel()]
@@ -72,14 +73,42 @@ class InferredLoss:
         if all(one.ndim == 0 for one in outputs):
             self._inferred.setdefault("loss", "the sum of the model's scalar outputs")
             return reduce(torch.add, map(as_float32, outputs))
-        if len(outputs) not in self._plans:
-            self._plans[len(outputs)] = self._plan(part, outputs, targets)
+        plan = self._plans.get(len(outputs)) or self._plan(part, outputs, targets)
+        if torch.is_grad_enabled():  # without a graph, the plan is a guess
+            self._plans[len(outputs)] = plan
         given = tensors_in(targets)
-        terms = [self._value(term, outputs, given) for term in self._plans[len(outputs)]]
-        return reduce(torch.add, terms)
+        return reduce(torch.add, [self._value(term, outputs, given) for term in plan])
+
+    def _own(self, output: Any, targets: Any, sees_targets: bool) -> Any:
+        """The `loss` field or the scalar outputs, unless they are auxiliary."""
+        named, found = field(output, "loss"), predictions(output)
+        outputs = [one for one in found if one.ndim and one is not named]
+        scalars = [one for one in found if not one.ndim] if named is None else [named]
+        if not scalars or (named is None and not outputs and len(scalars) > 1):
+            return None
+        is_own = self._is_own.get(len(found))
+        if is_own is None:
+            pulling = [one for one in scalars if getattr(one, "requires_grad", False)]
+            if named is not None and (sees_targets or not pulling):
+                is_own = True
+            elif pulling:
+                unseen = named is None and targets is not None and not sees_targets
+                is_own = is_own_loss(pulling, outputs, unseen)
+            else:  # a metric, unless the model was given the means to compute a loss
+                is_own = sees_targets or not outputs
+            if torch.is_grad_enabled():
+                self._is_own[len(found)] = is_own
+        if not is_own:
+            return None
+        if torch.is_grad_enabled():
+            self._inferred.setdefault("loss", "the model's own loss")
+        pulling = [one for one in scalars if getattr(one, "requires_grad", False)]
+        return reduce(torch.add, pulling or scalars)
 
     def _value(self, term: _Term, outputs: list[Tensor], given: list[Tensor]) -> Tensor:
         output = outputs[term.output]
+        if not output.ndim and term.target is None:
+            return as_float32(output)
         if term.target is not None:
             return term.criterion(output, given[term.target])
         lowest = torch.finfo(output.dtype).min
@@ -90,20 +119,26 @@ class InferredLoss:
 
     def _plan(self, part: Any, outputs: list[Tensor], targets: Any) -> list[_Term]:
         trainable = [index for index, one in enumerate(outputs) if one.requires_grad]
+        heads = [index for index in trainable if outputs[index].ndim]
         if targets is None:
-            terms = [_Term(index) for index in trainable or range(len(outputs))]
+            terms = [_Term(i) for i in heads or range(len(outputs)) if outputs[i].ndim]
         else:
             terms = _paired(part, outputs, targets)
-            terms += _other_heads(outputs, trainable, terms)
-        self._describe(terms)
-        return terms
+            terms += _other_heads(outputs, heads, terms)
+        paired = {term.output for term in terms}
+        auxiliary = [_Term(index) for index in trainable if index not in {*heads, *paired}]
+        if torch.is_grad_enabled():
+            self._describe(terms, len(auxiliary))
+        return terms + auxiliary
 
-    def _describe(self, terms: list[_Term]) -> None:
+    def _describe(self, terms: list[_Term], auxiliary: int) -> None:
         phrases = [str(term.criterion) for term in terms if term.target is not None]
         if random := len(terms) - len(phrases):
             self._inferred.setdefault("targets", "seeded random values")
             count = f" for {random} outputs" if random > 1 else ""
             phrases.append(f"squared error against random targets{count}")
+        if auxiliary:
+            phrases.append(f"the model's auxiliary loss{'es' * (auxiliary > 1)}")
         self._inferred.setdefault("loss", " plus ".join(phrases))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 from pytest_modelhealth.backends.torch.graphs import leaves_behind
 from pytest_modelhealth.backends.torch.trees import field, tensors_in
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
+
+_CRITERION = re.compile(r"Loss|CrossEntropy")
 
 
 def selected(output: Any, key: str | int | None, model: nn.Module) -> Any:
@@ -31,17 +34,37 @@ def selected(output: Any, key: str | int | None, model: nn.Module) -> Any:
     )
 
 
-def own_loss(output: Any) -> Any:
-    """A `loss` field, a scalar output or a tuple's only scalar; else None."""
-    if (loss := field(output, "loss")) is not None:
-        return loss
-    parts = output if isinstance(output, tuple | list) else [output]
-    scalars = [
-        part
-        for part in parts
-        if isinstance(part, Tensor) and part.ndim == 0 and part.is_floating_point()
-    ]
-    return scalars[0] if len(scalars) == 1 else None
+def is_own_loss(scalars: list[Tensor], outputs: list[Tensor], targets_unseen: bool) -> bool:
+    """Whether scalars that a model returns are its whole loss, rather than auxiliary terms.
+
+    A loss is computed from the prediction. If there are targets that the model never saw, it must
+    also call a criterion: otherwise it is a penalty on the prediction, such as a z-loss.
+    """
+    sources = [_last_join(one.grad_fn) for one in outputs if one.grad_fn is not None]
+    if not sources:
+        return True
+    earlier = set().union(*(_behind(source) - {source} for source in set(sources)))
+    prediction = next(source for source in sources if source not in earlier)
+    graph = set().union(*(_behind(one.grad_fn) for one in scalars))
+    return prediction in graph and (
+        not targets_unseen or any(_CRITERION.search(node.name()) for node in graph)
+    )
+
+
+def _last_join(node: Any) -> Any:
+    """The node before any reshape, cast or softmax, which a model may apply after its loss."""
+    while len(behind := [one for one, _ in node.next_functions if one is not None]) == 1:
+        node = behind[0]
+    return node
+
+
+def _behind(node: Any) -> set[Any]:
+    found, waiting = set(), [node]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [one for one, _ in node.next_functions]
+    return found
 
 
 def predictions(output: Any) -> list[Tensor]:

@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_modelhealth.backends.seeding import RandomState
 from pytest_modelhealth.backends.torch.inference.calling import arguments, called_module
-from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.backends.torch.inference.outputs import predictions
+from pytest_modelhealth.backends.torch.trees import copied, tensors_in
 
 _PRODUCTS = (torch.matmul, torch.mm, torch.einsum, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 _SOFTMAXES = (torch.softmax, F.softmax, Tensor.softmax)
@@ -124,3 +125,37 @@ def _resists(value: Any, skipped: dict[int, Any]) -> bool:
     except Exception:
         return True
     return False
+
+
+def reads_mask_reversed(model: nn.Module, inputs: dict[str, Any], name: str, real: Tensor) -> bool:
+    """Whether the model treats padding as padding only once the boolean `inputs[name]` is negated.
+
+    The first of the inputs holds the ids, and `real` is true at those that are no padding.
+    """
+    tryout = Tryout(model)
+    key, ids = next(iter(inputs.items()))
+    judged = real & ~real.all(1, keepdim=True)  # a full row, read in reverse, is all padding
+    first = torch.zeros_like(real)
+    first[:, 0] = True
+    others = torch.where(ids == ids.max(), ids.min(), ids.max())
+
+    def outputs(mask: Tensor, changed: Tensor, at: Tensor) -> Tensor:
+        with tryout.model() as twin:
+            given = inputs | {key: torch.where(changed, others, ids), name: mask}
+            output = next(one for one in predictions(twin.eval()(**copied(given))) if one.ndim)
+        if output.shape[:2] == real.shape:
+            return output[at]
+        is_turned = output.shape[:2] == real.shape[::-1]
+        return output.transpose(0, 1)[at] if is_turned else output[at.any(1)]
+
+    def merit(mask: Tensor) -> tuple[bool, ...]:
+        def moves(changed: Tensor, at: Tensor) -> bool:
+            before, after = outputs(mask, real & ~real, at), outputs(mask, changed, at)
+            return bool(((before - after).abs() > 1e-5 * before.abs().max()).any())
+
+        try:
+            return moves(real, judged), not moves(~real, judged), moves(first, judged & ~first)
+        except Exception:  # the wrong mask can fail in any way
+            return ()
+
+    return merit(~inputs[name]) > merit(inputs[name])

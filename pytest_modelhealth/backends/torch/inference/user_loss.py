@@ -83,7 +83,7 @@ class UserLoss:
         self._random = RandomTargets(options.seed)
         self._kind: _Kind | None = None
 
-    def __call__(self, output: Any, targets: Any) -> Any:
+    def __call__(self, output: Any, targets: Any, sees_targets: bool) -> Any:
         if targets is not None:
             return self._function(output, targets)
         part = None if self._key is None else field(output, self._key)
