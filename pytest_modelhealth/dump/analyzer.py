@@ -30,6 +30,8 @@ class DumpAnalyzer:
     says what is missing if the run or one of its ranks did not finish, and is otherwise None.
     """
 
+    _is_awaited = False  # a rank has not ended, or never began
+
     def __init__(self, summary_dir: _Path, mem_limit: int | None = None) -> None:
         if not isinstance(summary_dir, str | os.PathLike):
             raise ArgumentError(f"summary_dir must be a dump's folder, not {summary_dir!r:.80}.")
@@ -39,11 +41,12 @@ class DumpAnalyzer:
             )
         opened = open_folder(summary_dir)
         self._hold(opened.records, opened.partial, mem_limit)
+        self._is_awaited = opened.is_awaited
 
     @classmethod
-    def _of(cls, records: Sequence[Record]) -> DumpAnalyzer:
+    def _of(cls, records: Sequence[Record], partial: str | None = None) -> DumpAnalyzer:
         dump = cls.__new__(cls)
-        dump._hold(records, None, None)
+        dump._hold(records, partial, None)
         return dump
 
     def _hold(self, records: Sequence[Record], partial: str | None, mem_limit: int | None) -> None:

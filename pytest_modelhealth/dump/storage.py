@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,18 +15,19 @@ from numpy.typing import NDArray
 
 from pytest_modelhealth.dump.disk import layout
 from pytest_modelhealth.dump.disk.arrays import Arrays, read_index
-from pytest_modelhealth.dump.disk.layout import Block, KeptValue, Manifest, Part
+from pytest_modelhealth.dump.disk.claim import Claim, check_writable, is_taken
+from pytest_modelhealth.dump.disk.layout import Block, KeptValue, Part
 from pytest_modelhealth.dump.records import Chunk, Header
 from pytest_modelhealth.dump.statistics import to_stored
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.files import DRAFT, cannot_write, draft_beside, write_atomically
+from pytest_modelhealth.files import cannot_write, write_atomically
 
 
 class FolderStore:
     """A `Store` that holds nothing in memory, and leaves a readable dump after every step.
 
-    It replaces an earlier dump in `folder`. Ranks need no coordination: they write equal
-    manifests and separate parts, and `run_id` tells this run's parts from stale ones.
+    An earlier dump in `folder` makes way once there is a step to write. Ranks need no coordination:
+    they write equal manifests and separate parts, and `run_id` tells this run's parts from others.
     """
 
     def __init__(
@@ -43,16 +42,15 @@ class FolderStore:
         if run_id is None and world_size == 1:
             run_id = os.urandom(8).hex()
         self._root = Path(os.path.realpath(folder))
-        self._folder = self._root / layout.part_name(rank)
+        self._claim: Claim | None = None
         self._part = Part(run_id, rank, world_size, int.from_bytes(os.urandom(4), "little"))
         self._statistics_end = self._values_end = self._tensors = 0
         self._revision: int | None = None
         self._lost_a_step = False
         self._arrays: Arrays | None = None
-        try:
-            self._claim()
-        except OSError as error:
-            raise cannot_write(self._root, error) from None
+        check_writable(self._root, self._part)
+        if not is_taken(self._root, self._part):
+            self._claim = Claim(self._root, self._part)
 
     def append(self, header: Header, chunk: Chunk, values: Mapping[int, NDArray[Any]]) -> None:
         lost_before, self._lost_a_step = self._lost_a_step, True
@@ -70,10 +68,17 @@ class FolderStore:
         self._lost_a_step = lost_before
 
     def finish(self, header: Header) -> None:
-        self._write_header(header, finished=not self._lost_a_step)
+        if self._claim or not is_taken(self._root, self._part):
+            self._write_header(header, finished=not self._lost_a_step)
+        if self._claim:
+            self._claim.release()
+
+    def fail(self) -> None:
+        """An error has ended the run, so its dump is partial."""
+        self._part = replace(self._part, failed=True)
 
     def steps(self) -> list[int]:
-        return self._read().steps()
+        return self._read().steps() if self._claim else []
 
     def chunks(self, step: int) -> list[Chunk]:
         return self._read().chunks(step)
@@ -82,26 +87,15 @@ class FolderStore:
         return self._read().value(tensor, step)
 
     def _read(self) -> Arrays:
-        if self._arrays is None:
-            index = read_index(self._root, self._part)
-            self._arrays = Arrays(self._root, self._part, index, self._tensors)
+        if self._arrays is None or self._arrays.root != self._folder.parent:
+            root = self._folder.parent
+            self._arrays = Arrays(root, self._part, read_index(root, self._part), self._tensors)
         return self._arrays
 
-    def _claim(self) -> None:
-        _refuse_other_content(self._root)
-        part = self._part
-        manifest = Manifest(layout.FORMAT, layout.VERSION, part.run_id, part.world_size)
-        # The manifest comes first: a rank that starts later must find a dump here.
-        write_atomically(self._root / layout.MANIFEST, layout.seal(manifest))
-        for rank in layout.ranks_in(self._root) if part.rank == 0 else [part.rank]:
-            if rank == part.rank or rank >= part.world_size:
-                _remove(self._root / layout.part_name(rank))
-        draft = draft_beside(self._folder)
-        draft.mkdir()
-        for name in (layout.INDEX, layout.STATISTICS, layout.VALUES):
-            (draft / name).touch()
-        (draft / layout.HEADER).write_bytes(layout.seal({"part": part, "header": Header()}))
-        draft.rename(self._folder)
+    @property
+    def _folder(self) -> Path:
+        self._claim = self._claim or Claim(self._root, self._part)
+        return self._claim.folder
 
     def _write_header(self, header: Header, *, finished: bool) -> None:
         part = replace(self._part, finished=finished)
@@ -143,28 +137,3 @@ class FolderStore:
 
 def _bytes(array: Any, dtype: str) -> bytes:
     return np.asarray(array, dtype).tobytes()
-
-
-def _refuse_other_content(root: Path) -> None:
-    if not root.exists():
-        return
-    if root.is_dir() and all(DRAFT.fullmatch(path.name) for path in root.iterdir()):
-        return
-    try:
-        with layout.reading(root, layout.MANIFEST) as file:
-            content = json.load(file)
-    except ModelHealthError:
-        content = None
-    if not isinstance(content, dict) or content.get("format") != layout.FORMAT:
-        raise ModelHealthError(
-            f"{root} exists and is not a dump, so it is left as it is. "
-            "Record into a new or empty folder."
-        )
-
-
-def _remove(path: Path) -> None:
-    """Remove a part in one move, so that a kill leaves no half of it. Links are not followed."""
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path.rename(draft_beside(path)))
-    else:
-        path.unlink(missing_ok=True)

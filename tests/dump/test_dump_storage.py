@@ -97,20 +97,62 @@ def test_a_long_run_takes_constant_memory_and_writes_its_header_once(tmp_path):
     assert (tmp_path / "rank-0/header.json").read_bytes() == header
 
 
-def test_an_earlier_dump_is_replaced_and_other_files_stay(tmp_path):
+def earlier(folder):
+    return sorted((DumpAnalyzer(one) for one in folder.glob("earlier/*")), key=repr)
+
+
+def test_earlier_dumps_move_aside_whole_and_other_files_stay(tmp_path):
     for rank in range(2):
-        build(STEPS, folder=tmp_path, rank=rank, world_size=2)
-    (tmp_path / "notes.txt").write_text("mine")
+        build(STEPS, folder=tmp_path, rank=rank, world_size=2, run_id="first")
+    mine = [tmp_path / name for name in ("notes.txt", "rank-0/plot.png", "rank-7/model.pt")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    build(STEPS[:2], folder=tmp_path)
     build(STEPS[:1], folder=tmp_path)
     assert DumpAnalyzer(tmp_path).get_iterations() == [0]
-    assert sorted(os.listdir(tmp_path)) == ["manifest.json", "notes.txt", "rank-0"]
+    assert [(one.get_ranks(), one.get_iterations(), one.partial) for one in earlier(tmp_path)] == [
+        ([0, 1], [0, 1, 2], None),
+        ([0], [0, 1], None),
+    ]
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+
+
+def test_a_run_with_no_step_leaves_the_earlier_dump_in_place(tmp_path):
+    build(STEPS, folder=tmp_path)
+    assert build([], folder=tmp_path).store.steps() == []
+    assert contents(DumpAnalyzer(tmp_path)) == contents(analyzer(STEPS))
+
+
+def test_a_recording_follows_its_dump_when_another_takes_the_folder(tmp_path):
+    first = build(STEPS[:2], folder=tmp_path, finish=False)
+    build(STEPS[::-1], folder=tmp_path)
+    add_step(first, 2, STEPS[2], loss=1.0)
+    first.store.finish(first.header)
+    for dump in DumpAnalyzer._of([first]), *earlier(tmp_path):
+        assert contents(dump) == contents(analyzer(STEPS))
+    assert contents(DumpAnalyzer(tmp_path)) == contents(analyzer(STEPS[::-1]))
 
 
 def test_a_reader_of_a_replaced_dump_gets_an_error_not_the_new_numbers(tmp_path):
-    old = DumpAnalyzer._of([build(STEPS, folder=tmp_path)])
+    build(STEPS, folder=tmp_path)
+    old = DumpAnalyzer(tmp_path)
     build(STEPS[::-1], folder=tmp_path)
     with pytest.raises(ModelHealthError, match="replaced"):
         old.select_tensors("fc")
+
+
+@posix_only
+def test_a_folder_is_refused_while_another_process_records_into_it(request, tmp_path):
+    with start_writer(request, tmp_path) as writer:
+        try:
+            writer.stdout.readline()
+            with pytest.raises(ModelHealthError, match="Another process is recording"):
+                FolderStore(tmp_path)
+        finally:
+            writer.kill()
+    build(STEPS, folder=tmp_path)
+    assert "did not finish" in earlier(tmp_path)[0].partial
 
 
 @pytest.mark.parametrize("name", ["thesis.tex", "manifest.json", ".hidden"])
@@ -150,7 +192,9 @@ def test_ranks_that_start_together_share_the_folder(tmp_path):
     for process in ranks:
         process.join()
     assert [process.exitcode for process in ranks] == [0] * 4
-    for dump in map(DumpAnalyzer, tmp_path.iterdir()):
+    dumps = [DumpAnalyzer(path.parent) for path in tmp_path.rglob("manifest.json")]
+    assert len(dumps) == 10
+    for dump in dumps:
         assert (dump.get_ranks(), dump.partial) == ([0, 1, 2, 3], None)
 
 

@@ -63,7 +63,7 @@ class Arrays(ReadOnly):
     """The reading half of a `Store`. It holds the index, and no statistics or values."""
 
     def __init__(self, root: Path, part: Part, index: NDArray[np.int64], tensors: int) -> None:
-        self._root, self._salt, self._index, self._tensors = root, part.salt, index, tensors
+        self.root, self._salt, self._index, self._tensors = root, part.salt, index, tensors
         self._folder = layout.part_name(part.rank)
         self._order = np.argsort(index[:, layout.STEP], kind="stable")
         self._sorted_steps = index[self._order, layout.STEP]
@@ -96,7 +96,7 @@ class Arrays(ReadOnly):
 
     def _blocks(self, step: int) -> list[tuple[Chunk, Block]]:
         first, last = np.searchsorted(self._sorted_steps, [step, step + 1])
-        with reading(self._root, self._folder, layout.STATISTICS) as file:
+        with reading(self.root, self._folder, layout.STATISTICS) as file:
             return [self._block(file, position) for position in self._order[first:last]]
 
     def _block(self, file: BinaryIO, position: int) -> tuple[Chunk, Block]:
@@ -115,7 +115,7 @@ class Arrays(ReadOnly):
         return Chunk(step, optimizer, ids, rows, block.loss, block.rates), block
 
     def _load(self, kept: KeptValue) -> NDArray[Any]:
-        with reading(self._root, self._folder, layout.VALUES) as file:
+        with reading(self.root, self._folder, layout.VALUES) as file:
             require(_NUMERIC.fullmatch(kept.dtype), "it is not numeric")
             end = kept.offset + math.prod(kept.shape) * np.dtype(kept.dtype).itemsize
             data = _read(file, kept.offset, end, kept.crc, self._salt)

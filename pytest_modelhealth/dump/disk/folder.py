@@ -25,12 +25,13 @@ _NAMED_RANKS = 8
 class Opened:
     records: list[Record]
     partial: str | None
+    is_awaited: bool
 
 
 def open_folder(folder: str | os.PathLike[str]) -> Opened:
     root = Path(os.path.realpath(folder))
-    manifest = _read_manifest(root)
-    headers, stores, records, unfinished = _Headers(), [], [], []
+    manifest = read_manifest(root)
+    headers, stores, records, unfinished, failed = _Headers(), [], [], [], []
     for rank in _present_ranks(root, manifest):
         part, header = headers.read(root, rank)
         if (part.run_id, part.world_size) != (manifest.run_id, manifest.world_size):
@@ -40,6 +41,8 @@ def open_folder(folder: str | os.PathLike[str]) -> Opened:
             # The run may be going on. A header read after the index knows all of its tensors.
             _, header = headers.read(root, rank)
             unfinished.append(rank)
+        elif part.failed:
+            failed.append(rank)
         stores.append(Arrays(root, part, index, len(header.tensors)))
         records.append(Record(header, stores[-1]))
     if not records:
@@ -47,7 +50,9 @@ def open_folder(folder: str | os.PathLike[str]) -> Opened:
     if sum(store.size for store in stores) <= _VERIFIED_ON_OPENING:
         for store in stores:
             store.verify()
-    return Opened(records, _describe_gaps(manifest, records, unfinished))
+    is_awaited = bool(unfinished) or len(records) < manifest.world_size
+    partial = _describe_gaps(manifest, records, sorted(unfinished + failed))
+    return Opened(records, partial, is_awaited)
 
 
 def _present_ranks(root: Path, manifest: Manifest) -> list[int]:
@@ -57,7 +62,7 @@ def _present_ranks(root: Path, manifest: Manifest) -> list[int]:
         raise ModelHealthError(f"Cannot read {root}: {error.strerror or error}.") from None
 
 
-def _read_manifest(root: Path) -> Manifest:
+def read_manifest(root: Path) -> Manifest:
     if not os.path.isdir(root):
         state = "is a file, and a dump is a folder" if os.path.exists(root) else "does not exist"
         raise ModelHealthError(f"No dump at {root}: it {state}.")

@@ -18,6 +18,7 @@ FORMAT = "pytest-modelhealth-dump"
 VERSION = 1
 MANIFEST = "manifest.json"
 HEADER, INDEX, STATISTICS, VALUES = "header.json", "index.bin", "statistics.bin", "values.bin"
+PART_FILES = HEADER, INDEX, STATISTICS, VALUES
 
 # An index entry is six little-endian int64. Writing it is what commits a chunk.
 ENTRY_WIDTH = 6
@@ -45,6 +46,7 @@ class Part:
     salt: int  # starts each CRC, so that another rank's or another run's files never pass
     chunks: int = 0  # committed when this was written
     finished: bool = False
+    failed: bool = False  # an error ended the run
 
 
 @dataclass(frozen=True)
