@@ -11,6 +11,7 @@ from types import CodeType, FrameType
 
 from pytest_modelhealth.dump.records import Header, Node
 from pytest_modelhealth.errors import add_note
+from pytest_modelhealth.redaction import redact
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
@@ -72,11 +73,22 @@ class Locator:
     def _describe(self, filename: str, line: int) -> str:
         location = self._known.get((filename, line))
         if location is None:
-            shown = filename.removeprefix(self._root).replace(os.sep, "/")
+            shown = _without_folders(filename.removeprefix(self._root)).replace(os.sep, "/")
             location = self._known[filename, line] = f"{shown}:{line}"
             if text := linecache.getline(filename, line).strip():
-                self._header.sources[location] = text[:400]
+                self._header.sources[location] = redact(text)[:400]
         return location
+
+
+def _without_folders(filename: str) -> str:
+    """A file outside the root is named as it is imported, which tells nothing of the machine."""
+    if not os.path.isabs(filename):
+        return filename
+    if "-packages" + os.sep in filename:
+        return os.path.join("site-packages", filename.rpartition("-packages" + os.sep)[2])
+    path = Path(filename)
+    top = next((one for one in path.parents if not (one / "__init__.py").exists()), path.parent)
+    return os.path.join("...", path.relative_to(top))
 
 
 def say_where(error: Exception, node: Node, shapes: str) -> None:

@@ -30,21 +30,26 @@ class Follower:
     ) -> None:
         self.options, self.folder = options, folder
         self.session = Session(options, steps, root, self._open, hook, self._on_event)
-        self.is_closed = False
+        self.is_closed = self.has_failed = False
 
     def start(self) -> None:
         self.session.start()
 
-    def close(self, *, probe: bool = True) -> None:
+    def close(self, error: BaseException | None = None, *, probe: bool = True) -> None:
+        """`error` is what ended the loop, if anything did."""
         __tracebackhide__ = True
         if self.is_closed:
             return
         self.is_closed = True
+        is_exit = isinstance(error, SystemExit) and not error.code
+        self.has_failed = error is not None and not is_exit
         try:
-            self.session.finish(probe=probe)
+            self.session.finish(probe=probe and error is None)
         finally:
             record = self.session.record()
             self._describe(record)
+            if self.has_failed and isinstance(record.store, FolderStore):
+                record.store.fail()
             close_record(record, self.options, saved=False)
 
     def why_no_step(self) -> ModelHealthError | None:
@@ -127,7 +132,7 @@ class Stopper(Follower):
         if passes := session.tally.backward_passes:
             if passes >= MOST_BACKWARD_PASSES:
                 self.has_stopped = True
-                raise StopTraining
+                self._stop(probe=False)
             return
         self._on_step()
         self._in_vain = 0 if session.lead > self._lead else self._in_vain + 1
@@ -137,9 +142,9 @@ class Stopper(Follower):
             self.has_stopped = True
             self._stop()
 
-    def _stop(self) -> None:
+    def _stop(self, *, probe: bool = True) -> None:
         __tracebackhide__ = True
-        self.close()  # here, since a trainer dismantles its model on the way out
+        self.close(probe=probe)  # here, since a trainer dismantles its model on the way out
         raise StopTraining
 
     def _describe(self, record: Record) -> None:

@@ -67,7 +67,7 @@ class Recording:
         self._folder: Path | None = None
         self._prediction: Any = None
         self._no_step: ModelHealthError | None = None
-        self._has_started = False
+        self._has_started = self._has_failed = False
 
     def __enter__(self) -> Recording:
         if self._has_started or self._follower is None:
@@ -85,7 +85,8 @@ class Recording:
             return
         # The loop's own error is the one to show.
         with nullcontext() if error is None else suppress(ModelHealthError):
-            follower.close(probe=error is None)
+            follower.close(error)
+            self._has_failed = follower.has_failed
             self._record, self._folder = follower.session.record(), follower.folder
             self._prediction, self._no_step = follower.session.prediction, follower.why_no_step()
 
@@ -96,10 +97,11 @@ class Recording:
         if self._record is None:
             raise ModelHealthError("The recording is not over. Read it after its with block.")
         run = self._record.header.run
-        if run.rank or run.world_size == 1 or self._folder is None:
-            return DumpAnalyzer._of([self._record])
+        if run.rank or run.world_size == 1 or self._folder is None or self._no_step:
+            partial = "The dump is partial: the run did not finish." if self._has_failed else None
+            return DumpAnalyzer._of([self._record], partial)
         folder = self._folder
-        patience.wait_until(lambda: _is_whole(folder), patience.time_limit())
+        patience.wait_until(lambda: _is_over(folder), patience.time_limit())
         return DumpAnalyzer(folder)
 
     @cached_property
@@ -109,7 +111,7 @@ class Recording:
         dump = self.dump
         if self._no_step:
             raise self._no_step
-        if dump.partial:
+        if dump._is_awaited:
             raise ModelHealthError(
                 f"Rank 0 waited {patience.time_limit():g} s for the others. {dump.partial} "
                 f"What was recorded is in {self._folder}, which all ranks must share. "
@@ -123,7 +125,7 @@ class Recording:
         return conclude(dump, self._options, self._hook, predict)
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_over(folder: Path) -> bool:
     with suppress(ModelHealthError):  # a rank may be replacing its part of an earlier run just now
-        return DumpAnalyzer(folder).partial is None
+        return not DumpAnalyzer(folder)._is_awaited
     return False

@@ -15,9 +15,12 @@ from pytest_modelhealth.exam.following import Stopper, StopTraining
 from pytest_modelhealth.exam.patience import Alarm
 from pytest_modelhealth.exam.process_state import prepared
 from pytest_modelhealth.exam.record import Recording
+from pytest_modelhealth.exam.sandbox.lifetime import Sandbox
+from pytest_modelhealth.exam.sandbox.notes import sandboxed
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.exam.signatures import check_training
 from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.redaction import redact
 from pytest_modelhealth.spec.options import Options
 
 starts_user_code(__file__)
@@ -28,6 +31,11 @@ def run_training(options: Options, setting: Setting) -> Health:
     if not callable(options.train):
         return run_command(options, setting)
     check_training(options.train)
+    return sandboxed(lambda sandbox: _run_function(options, setting, sandbox), setting)
+
+
+def _run_function(options: Options, setting: Setting, sandbox: Sandbox) -> Health:
+    __tracebackhide__ = True
     if not isinstance(options.model, nn.Module):
         options = replace(options, model=None)
     alarm = Alarm()
@@ -35,7 +43,7 @@ def run_training(options: Options, setting: Setting) -> Health:
     recording = Recording(stopper, setting.hook)
     with prepared(options, setting.root):
         try:
-            with recording, alarm, _StaysStopped(stopper):
+            with sandbox.this_process(), recording, alarm, _StaysStopped(stopper):
                 _call(options.train)
         except Exception as error:
             if isinstance(error, ModelHealthError) or not stopper.explains_errors:
@@ -67,6 +75,6 @@ def _call(train: Any) -> None:
     except SystemExit as stop:
         if stop.code:
             raise ModelHealthError(
-                f"The training function exited with status {stop.code!r}. If it parses sys.argv, "
-                "pass its command line as train= instead."
+                f"The training function exited with status {redact(repr(stop.code))}. If it parses "
+                "sys.argv, pass its command line as train= instead."
             ) from stop

@@ -157,3 +157,28 @@ def test_bad_usage_exits_with_2(capsys, monkeypatch):
     monkeypatch.setitem(os.environ, "MODELHEALTH_TIMEOUT", "soon")
     assert main(["run", "--", "python", "train.py"]) == 2
     assert "give seconds" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a POSIX shell")
+def test_nothing_follows_our_stop_in_a_shell_or_a_wrapper():
+    script(SCRIPT, "log = open('log', 'a'); log.write('flushed')\nwhile True: step()")
+    Path("wrapper.py").write_text(
+        "import subprocess\n"
+        "try: subprocess.run('python train.py && touch and || touch or; touch then', shell=True)\n"
+        "finally: open('finally', 'w')"
+    )
+    health = examine(
+        train="trap 'touch trap' EXIT TERM; touch prepared; python wrapper.py; touch z"
+    )
+    assert sorted(os.listdir()) == ["log", "prepared", "train.py", "wrapper.py"]
+    assert Path("log").read_text() == "flushed"
+    assert "was not run" in health.skipped["later-trainings"]
+
+
+@pytest.mark.parametrize(("first", "second"), [("", "--forget"), ("--forget", "")])
+def test_each_training_of_a_command_is_judged(first, second, capsys):
+    script(SCRIPT, "for _ in range(int(sys.argv[1])): step()")
+    command = f"python train.py 2 {first} && python train.py 100 {second}"
+    assert main(["run", "--dump", "kept", "--", "sh", "-c", command]) == 1
+    assert "not-updated in 2" in capsys.readouterr().out
+    assert DumpAnalyzer("kept").get_iterations() == ([0, 1] if first else [0, 1, 2])

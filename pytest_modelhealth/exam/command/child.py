@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,8 +16,11 @@ from pytest_modelhealth.backends.seeding import reseed
 from pytest_modelhealth.backends.torch.loops import ranks
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.exam import patience
-from pytest_modelhealth.exam.command.exchange import Exchange, Outcome
+from pytest_modelhealth.exam.command.exchange import Exchange, Outcome, Training
 from pytest_modelhealth.exam.following import Stopper, StopTraining
+from pytest_modelhealth.exam.sandbox.processes import ancestors, note_group
+
+_UNSEEN = "what the command does after this training was not run, a further training included"
 
 
 def start(folder: str) -> None:
@@ -32,8 +38,10 @@ def start(folder: str) -> None:
 class _Child(Stopper):
     def __init__(self, exchange: Exchange) -> None:
         order = exchange.read_order()
-        super().__init__(order.options, order.root, order.dump, on_step=exchange.note_progress)
-        self._exchange = exchange
+        super().__init__(order.options, order.root, None, on_step=exchange.note_progress)
+        self._exchange, self._order = exchange, order
+        self._training: Training | None = None
+        self._has_no_model = False
         self._owner: int | None = None  # the process that holds this rank's part: not a fork of it
 
     def at_exit(self) -> None:
@@ -46,20 +54,28 @@ class _Child(Stopper):
         if has_trained or session.models.tracked or isinstance(error, ModelHealthError):
             self._report(error)
 
-    def _stop(self) -> None:
-        self._report(None)
-        if self._owner is not None:
+    def _stop(self, *, probe: bool = True) -> None:
+        wrappers = ancestors(self._order.launcher) if sys.platform != "win32" else []
+        if self._training and len(wrappers) > ("TORCHELASTIC_RUN_ID" in os.environ):
+            self.session.record().header.skipped["later-trainings"] = _UNSEEN
+        self._report(None, probe=probe)
+        if self._training:
             # A launcher kills the other ranks as soon as one of them exits badly.
-            patience.wait_until(self._exchange.is_settled, patience.time_limit())
+            patience.wait_until(self._training.is_settled, patience.time_limit())
+        # No exit status holds back all of `&&`, `||` and `;`, so whoever waits for us never hears.
+        for pid in set(wrappers).difference(self._training.pids() if self._training else ()):
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGSTOP)
+        while sys.platform == "win32":  # it cannot freeze a process, so we wait to be ended
+            time.sleep(1)
         raise StopTraining
 
-    def _report(self, error: BaseException | None) -> None:
+    def _report(self, error: BaseException | None, *, probe: bool = True) -> None:
         refusal = error if isinstance(error, ModelHealthError) else None
         place = ranks.place()
-        if not self.session.models.tracked:
-            self.folder = None  # this process must not take the place of one that does train
+        self._has_no_model = not self.session.models.tracked  # then it is no training
         try:
-            self.close(probe=error is None)
+            self.close(error, probe=probe)
             run = self.session.record().header.run
             place = run.rank, run.world_size
         except ModelHealthError as failure:
@@ -74,11 +90,13 @@ class _Child(Stopper):
             raised=raised,
             is_explained=self.explains_errors,
         )
-        self._exchange.write_outcome(outcome, is_recorded=self._owner is not None)
+        self._exchange.write_outcome(outcome, self._training)
 
-    def _join(self, rank: int, world_size: int) -> str:
-        if self.folder is not None and self._exchange.claim(rank):
-            self._owner = os.getpid()
-        elif self._owner is None:
-            self.folder = None
-        return self._exchange.run_id
+    def _join(self, rank: int, world_size: int) -> str | None:
+        if self._has_no_model:
+            return None
+        self._training, self._owner = self._exchange.join(rank, world_size), os.getpid()
+        self.folder = self._training.dump(self._order.dump)
+        if sys.platform != "win32":
+            note_group(self._exchange.folder, os.getpgrp())
+        return self._training.run_id

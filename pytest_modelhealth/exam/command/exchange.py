@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from pytest_modelhealth.dump.finding import Allow
 from pytest_modelhealth.dump.names import selects
-from pytest_modelhealth.files import write_atomically
+from pytest_modelhealth.files import draft_beside, write_atomically
 from pytest_modelhealth.spec.options import Options, validated
 
 _PLAIN = (
@@ -31,7 +32,8 @@ _PLAIN = (
 class Order:
     options: Options
     root: Path
-    dump: Path
+    dump: Path | None  # where the user wants it
+    launcher: int  # its process id
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,33 @@ class Outcome:
     is_explained: bool = False  # a recorded fault accounts for that exception
 
 
+@dataclass(frozen=True)
+class Training:
+    """One of a command's trainings, with all of its ranks. They are numbered as they begin."""
+
+    folder: Path
+    number: int
+
+    def dump(self, wanted: Path | None) -> Path:
+        return wanted if wanted and self.number == 0 else self.folder / "dump"
+
+    @property
+    def run_id(self) -> str:
+        return f"{self.folder.parent.name}-{self.number}"
+
+    def pids(self) -> list[int]:
+        return [int(path.suffix[1:]) for path in self.folder.glob("pid.*")]
+
+    def outcomes(self) -> list[Outcome]:
+        return _read_outcomes(self.folder)
+
+    def is_settled(self) -> bool:
+        return _is_settled(self.outcomes())
+
+
 class Exchange:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.run_id = folder.name
         self.output = folder / "output.txt"
         self._progress = folder / "progress"
 
@@ -62,7 +87,8 @@ class Exchange:
             "keep": _encoded(options.keep),
             "allow": [[one.kind, _encoded(one.layers), one.reason] for one in options.allow],
             "root": str(order.root),
-            "dump": str(order.dump),
+            "dump": order.dump and str(order.dump),
+            "launcher": order.launcher,
         }
         write_atomically(self.folder / "order.json", json.dumps(content))
 
@@ -73,7 +99,8 @@ class Exchange:
             for kind, layers, reason in content["allow"]
         ]
         given = content["options"] | {"keep": _decoded(content["keep"]), "allow": allow}
-        return Order(Options(**validated(given)), Path(content["root"]), Path(content["dump"]))
+        root, dump = Path(content["root"]), content["dump"] and Path(content["dump"])
+        return Order(Options(**validated(given)), root, dump, content["launcher"])
 
     def note_progress(self) -> None:
         self._progress.touch()
@@ -82,31 +109,54 @@ class Exchange:
         """A number that changes with each step. None until a process has imported torch."""
         return self._progress.stat().st_mtime_ns if self._progress.exists() else None
 
-    def claim(self, rank: int) -> bool:
-        """A command may train several times. The first process to start is the one recorded."""
-        try:
-            (self.folder / f"claim-{rank}").touch(exist_ok=False)
-        except FileExistsError:
-            return False
-        return True
+    def join(self, rank: int, world_size: int) -> Training:
+        """The first training of this size that lacks this rank, or else a new one."""
+        number = 0
+        while True:
+            folder = self.folder / f"training-{number}"
+            if not folder.exists():
+                (draft := draft_beside(folder)).mkdir()
+                (draft / f"of-{world_size}").mkdir()
+                with suppress(OSError):  # another process was first
+                    draft.rename(folder)
+            with suppress(FileExistsError, FileNotFoundError):
+                (folder / f"of-{world_size}" / str(rank)).touch(exist_ok=False)
+                (folder / f"pid.{os.getpid()}").touch()
+                return Training(folder, number)
+            number += 1
 
-    def has_claims(self) -> bool:
-        return any(self.folder.glob("claim-*"))
+    def trainings(self) -> list[Training]:
+        count = len(list(self.folder.glob("training-*")))
+        return [Training(self.folder / f"training-{number}", number) for number in range(count)]
 
-    def write_outcome(self, outcome: Outcome, *, is_recorded: bool) -> None:
-        name = f"outcome-{outcome.rank}" if is_recorded else f"bystander-{os.getpid()}"
-        write_atomically(self.folder / f"{name}.json", json.dumps(asdict(outcome)))
+    def last_training(self) -> Training | None:
+        """The one that we stopped, or else the last to begin."""
+        return max(self.trainings(), key=lambda one: (one.is_settled(), one.number), default=None)
+
+    def write_outcome(self, outcome: Outcome, training: Training | None) -> None:
+        folder = training.folder if training else self.folder
+        write_atomically(folder / f"outcome-{os.getpid()}.json", json.dumps(asdict(outcome)))
 
     def outcomes(self) -> list[Outcome]:
-        """Those of the recorded processes, or of the others if none was recorded."""
-        paths = self.folder.glob("outcome-*.json" if self.has_claims() else "bystander-*.json")
-        found = [Outcome(**json.loads(path.read_bytes())) for path in paths]
-        return sorted(found, key=lambda one: one.rank)
+        """Those of the last training, or of processes that had no model if one was stopped."""
+        others, training = _read_outcomes(self.folder), self.last_training()
+        if training and (training.is_settled() or not _is_settled(others)):
+            return training.outcomes()
+        return others
 
     def is_settled(self) -> bool:
-        """Whether every rank has been stopped."""
-        stopped = [one for one in self.outcomes() if one.was_stopped]
-        return bool(stopped) and len(stopped) >= stopped[0].world_size
+        return _is_settled(self.outcomes())
+
+
+def _read_outcomes(folder: Path) -> list[Outcome]:
+    found = [Outcome(**json.loads(path.read_bytes())) for path in folder.glob("outcome-*.json")]
+    return sorted(found, key=lambda one: one.rank)
+
+
+def _is_settled(outcomes: list[Outcome]) -> bool:
+    """Whether every rank has been stopped."""
+    stopped = [one for one in outcomes if one.was_stopped]
+    return bool(stopped) and len(stopped) >= stopped[0].world_size
 
 
 def _encoded(selector: Any) -> Any:

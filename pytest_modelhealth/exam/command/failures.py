@@ -10,9 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+from pytest_modelhealth.dump.disk.folder import read_manifest
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.exam import patience
 from pytest_modelhealth.exam.command.exchange import Exchange, Outcome
+from pytest_modelhealth.redaction import redact
 
 _TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 2**16, 40, 300
 _NAMED_RANKS = 4
@@ -39,9 +41,9 @@ def problem(exchange: Exchange, status: int | None, silent_for: float | None) ->
     if status:
         crash = f"The command {_ending(status)} before it had made its steps."
         return " ".join([crash, *_by_rank(exchange, outcomes)])
-    if no_step or (has_all and exchange.has_claims()):
+    if no_step or (has_all and exchange.trainings()):
         return no_step
-    if exchange.has_claims():
+    if exchange.trainings():
         return " ".join(
             ["A process of the command died as it trained.", *_by_rank(exchange, outcomes)]
         )
@@ -70,30 +72,35 @@ def _by_rank(exchange: Exchange, outcomes: list[Outcome]) -> list[str]:
             return [f"Rank {first[1]} died first."]
     return [
         f"{f'Rank {one.rank}' if one.world_size > 1 else 'It'} raised "
-        f"{str(one.raised).strip().splitlines()[0]:.200}"
+        f"{redact(str(one.raised)).strip().splitlines()[0]:.200}"
         for one in raised
     ]
 
 
-def remains(exchange: Exchange, folder: Path, *, is_kept: bool) -> str:
+def remains(exchange: Exchange, wanted: Path | None) -> str:
     """Where the finished steps are. Those of a distributed run are worth keeping unasked."""
-    if not exchange.has_claims():
+    training = exchange.last_training()
+    if training is None:
         return ""
+    folder = training.dump(wanted)
+    is_kept = folder == wanted
     try:
+        if read_manifest(folder).run_id != training.run_id:
+            return ""  # an earlier run's
         dump = DumpAnalyzer(folder)
     except ModelHealthError:
         return ""
     is_distributed = dump._records[0].header.run.world_size > 1
-    if not dump.get_iterations() or not (is_kept or is_distributed):
+    if not dump.get_iterations() or not (wanted or is_distributed):
         return (dump.partial or "") if is_distributed else ""
     if not is_kept:
         folder = Path(shutil.move(folder, tempfile.mkdtemp(prefix="modelhealth-partial-")))
     return f"{dump.partial or ''} The finished steps are in {folder}".lstrip()
 
 
-def end_of(output: Path) -> str:
+def end_of(output: Path, command: str) -> str:
     """The last lines, as a terminal would show them after progress bars have redrawn."""
-    text = _OUR_FRAMES.sub("", _tail(output))
+    text = redact(_OUR_FRAMES.sub("", _tail(output)), command)
     lines = [line.rstrip().rpartition("\r")[2][:_LINE_LENGTH] for line in text.split("\n")]
     shown = [f"  {line}" for line in lines if line][-_TAIL_LINES:]
     return "\n".join(shown) or "  (it printed nothing)"

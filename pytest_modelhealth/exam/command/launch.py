@@ -6,19 +6,26 @@ import os
 import shlex
 import subprocess
 import sys
-import tempfile
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
-from pytest_modelhealth.dump.records import Record
+from pytest_modelhealth.dump.finding import Finding
+from pytest_modelhealth.dump.records import Record, Store
+from pytest_modelhealth.dump.storage import FolderStore
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
 from pytest_modelhealth.exam import patience
 from pytest_modelhealth.exam.command import failures
-from pytest_modelhealth.exam.command.exchange import Exchange, Order
+from pytest_modelhealth.exam.command.exchange import Exchange, Order, Training
 from pytest_modelhealth.exam.command.processes import Command, started
-from pytest_modelhealth.exam.judging import conclude
+from pytest_modelhealth.exam.judging import conclude, judge
+from pytest_modelhealth.exam.sandbox.lifetime import Sandbox
+from pytest_modelhealth.exam.sandbox.notes import sandboxed
+from pytest_modelhealth.exam.sandbox.processes import is_alive
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.redaction import redact
 from pytest_modelhealth.spec.config.user_code import existing_folder
 from pytest_modelhealth.spec.options import Options
 
@@ -27,28 +34,56 @@ _SECONDS_TO_UNWIND = 10.0  # for the program's own `finally` clauses, once it is
 
 def run_command(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
-    command, root = _command(options.train), setting.root.resolve()
-    limit = patience.time_limit()
+    return sandboxed(lambda sandbox: _run(options, setting, sandbox), setting)
+
+
+def _run(options: Options, setting: Setting, sandbox: Sandbox) -> Health:
+    __tracebackhide__ = True
+    command, root, limit = _command(options.train), sandbox.root, patience.time_limit()
     paths = [] if options.user_dir is None else [existing_folder(options.user_dir, root)]
-    with tempfile.TemporaryDirectory(prefix="modelhealth-", ignore_cleanup_errors=True) as scratch:
-        exchange = Exchange(Path(scratch))
-        folder = Path(os.path.realpath(setting.dump_to or exchange.folder / "dump"))
-        exchange.write_order(Order(options, root, folder))
-        with started(command, exchange, root, paths) as process:
-            has_hung = not _follow(process, exchange, limit)
-            status, output = process.poll(), failures.end_of(exchange.output)
-        if refusal := next((one.refusal for one in exchange.outcomes() if one.refusal), None):
-            raise ModelHealthError(refusal)
-        if problem := failures.problem(exchange, status, limit if has_hung else None):
-            shown = command if isinstance(command, str) else shlex.join(command)
-            remains = failures.remains(exchange, folder, is_kept=setting.dump_to is not None)
-            raise ModelHealthError(
-                "\n".join(filter(None, [problem, remains, f"$ {shown}", output]))
-            )
-        dump = DumpAnalyzer(folder)
-        if setting.dump_to is None:
-            dump = DumpAnalyzer._of([_in_memory(record) for record in dump._records])
-    return conclude(dump, options, setting.hook)
+    exchange, wanted = Exchange(sandbox.scratch), sandbox.dump
+    exchange.write_order(Order(options, root, wanted, os.getpid()))
+    shown = command if isinstance(command, str) else shlex.join(command)
+    with started(command, exchange, root, paths, sandbox.supervisor) as process:
+        has_hung = not _follow(process, exchange, limit)
+        status, output = process.poll(), failures.end_of(exchange.output, shown)
+    if refusal := next((one.refusal for one in exchange.outcomes() if one.refusal), None):
+        raise ModelHealthError(redact(refusal, shown))
+    problem = failures.problem(exchange, status, limit if has_hung else None)
+    last = exchange.last_training()
+    if problem or last is None:
+        lines = [redact(problem or "", shown), failures.remains(exchange, wanted)]
+        raise ModelHealthError("\n".join(filter(None, [*lines, f"$ {redact(shown)}", output])))
+    others = [one for one in exchange.trainings() if one != last]
+    chosen = next((one for one in others if _has_findings(one, wanted, options, setting)), last)
+    health = conclude(_keep(chosen, wanted), options, setting.hook)
+    if others:
+        message = f"the command trained {len(others) + 1} times; this is number {chosen.number + 1}"
+        note, verdict = Finding("trainings", message=message, level="note"), health._context.verdict
+        health._context.verdict = replace(verdict, notes=(*verdict.notes, note))
+    return health
+
+
+def _has_findings(
+    training: Training, wanted: Path | None, options: Options, setting: Setting
+) -> bool:
+    with suppress(ModelHealthError):  # it may have made no step
+        dump = DumpAnalyzer(training.dump(wanted))
+        return bool(training.outcomes() and judge(dump, setting.hook, options.watch).findings)
+    return False
+
+
+def _keep(training: Training, wanted: Path | None) -> DumpAnalyzer:
+    """The dump, outside the scratch folder."""
+    dump = DumpAnalyzer(folder := training.dump(wanted))
+    if folder == wanted:
+        return dump
+    records = []
+    for saved in dump._records:
+        run = saved.header.run
+        store = wanted and FolderStore(wanted, run.rank, run.world_size, training.run_id)
+        records.append(_copy(saved, store))
+    return DumpAnalyzer._of(records, dump.partial)
 
 
 def _command(train: object) -> Command:
@@ -58,8 +93,8 @@ def _command(train: object) -> Command:
     words = train if isinstance(train, list | tuple) else []
     if not words or not all(isinstance(word, str | os.PathLike | int | float) for word in words):
         raise ArgumentError(
-            f"train={train!r:.80} is not valid: pass a function, or a command line such as "
-            "['python', 'train.py']."
+            f"train={redact(repr(train)):.80} is not valid: pass a function, or a command line "
+            "such as ['python', 'train.py']."
         )
     command = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in words]
     return [sys.executable, *command] if command[0].endswith(".py") else command
@@ -71,19 +106,24 @@ def _follow(process: subprocess.Popen[bytes], exchange: Exchange, limit: float) 
     def is_over() -> bool:
         return process.poll() is not None or exchange.is_settled()
 
+    def has_unwound() -> bool:
+        pids = [pid for one in exchange.trainings() for pid in one.pids()]
+        return process.poll() is not None or (bool(pids) and not any(map(is_alive, pids)))
+
     while not is_over():
         seen = exchange.progress()
         if not patience.wait_until(lambda: is_over() or exchange.progress() != seen, limit):  # noqa: B023
             return False
-    patience.wait_until(lambda: process.poll() is not None, _SECONDS_TO_UNWIND)
+    patience.wait_until(has_unwound, _SECONDS_TO_UNWIND)
     return True
 
 
-def _in_memory(saved: Record) -> Record:
-    record, store = Record(saved.header), saved.store
+def _copy(saved: Record, target: Store | None) -> Record:
+    record, store = Record(saved.header, target), saved.store
     for step in store.steps():
         for chunk in store.chunks(step):
             values = {int(tensor): store.value(int(tensor), step) for tensor in chunk.ids}
             kept = {tensor: value for tensor, value in values.items() if value is not None}
             record.store.append(record.header, chunk, kept)
+    record.store.finish(record.header)
     return record

@@ -4,32 +4,32 @@ from __future__ import annotations
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.exam.command.exchange import Exchange
-from pytest_modelhealth.exam.patience import wait_until
+from pytest_modelhealth.exam.sandbox.processes import MARK, end_processes, note_group
+from pytest_modelhealth.exam.sandbox.syscalls import Supervisor
+from pytest_modelhealth.redaction import redact
 
 Command = str | Sequence[str]
-_MARK = "MODELHEALTH_RUN"  # inherited even by processes that leave the command's group
-_SECONDS_TO_END = 2.0
 _PACKAGE = Path(__file__).parents[2]
 
 
 @contextmanager
 def started(
-    command: Command, exchange: Exchange, root: Path, paths: Sequence[Path]
+    command: Command, exchange: Exchange, root: Path, paths: Sequence[Path], supervisor: Supervisor
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A string goes to the shell. `paths` are added to the command's import path."""
     environment = _environment(exchange, [_inject(exchange.folder / "site"), *paths])
     try:
         with exchange.output.open("wb") as output:
-            process = subprocess.Popen(
+            process = supervisor.start(
+                subprocess.Popen,
                 command,
                 shell=isinstance(command, str),
                 cwd=root,
@@ -42,13 +42,16 @@ def started(
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ModelHealthError(
-            f"Cannot start {command[0]!r}: {reason}. A command begins with its program, "
+            f"Cannot start {redact(command[0])!r}: {reason}. A command begins with its program, "
             "as in: python train.py --tiny"
         ) from None
     try:
+        note_group(exchange.folder, process.pid)
         yield process
     finally:
-        _end(process, f"{_MARK}={exchange.run_id}".encode())
+        # Once a model is trained, no handler of the command's may save or publish it.
+        end_processes(exchange.folder, ask_first=not exchange.trainings())
+        process.wait()
 
 
 def _inject(site: Path) -> Path:
@@ -73,30 +76,5 @@ def _environment(exchange: Exchange, paths: Sequence[Path]) -> dict[str, str]:
     environment["PATH"] = os.pathsep.join(reversed(search) if active else search)
     environment["PYTHONUNBUFFERED"] = "1"
     environment["SPT_NOENV"] = "1"  # or setproctitle would write over the mark
-    environment[_MARK] = exchange.run_id
+    environment[MARK] = exchange.folder.name
     return environment
-
-
-def _end(process: subprocess.Popen[bytes], mark: bytes) -> None:
-    """Ask first, so that a launcher can end its workers, and then insist."""
-    if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
-        process.wait()
-        return
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, number)
-        for pid in _marked(mark):
-            with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, number)
-        wait_until(lambda: process.poll() is not None and not _marked(mark), _SECONDS_TO_END)
-
-
-def _marked(mark: bytes) -> list[int]:
-    """The live descendants of the command, on systems that have /proc."""
-    found = []
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            if mark in (path / "environ").read_bytes().split(b"\0"):
-                found.append(int(path.name))
-    return found

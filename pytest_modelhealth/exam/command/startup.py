@@ -1,48 +1,31 @@
 """Copied to a folder on PYTHONPATH as sitecustomize.py, so every Python of a command runs it.
 
-That Python may be of any version, and most such processes never train. So this does nothing until
-torch is imported, and keeps to syntax that old versions read.
+That Python may be of any version, and most such processes never train. So this only guards
+files until torch is imported, and keeps to syntax that old versions read.
 """
 
 import importlib.util
 import os
+import runpy
 import sys
 from typing import Any
 
 FOLDER = os.path.dirname(os.path.abspath(__file__))
+IS_TOO_OLD = sys.version_info[:2] < (3, 10)
 
 
-class AfterTorch:
-    """A finder and loader that leaves the work to the real ones, and then starts the recorder."""
+def guard_files() -> None:
+    from contextlib import ExitStack
+    from pathlib import Path
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != "torch" or self not in sys.meta_path:
-            return None
-        # Libraries ask whether torch is installed without importing it, so stay for the next time.
-        sys.meta_path.remove(self)
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            sys.meta_path.insert(0, self)
-        if spec is not None and spec.loader is not None:
-            self.follow(spec.loader)
-        return spec
+    from pytest_modelhealth.exam.sandbox.audit import audit
+    from pytest_modelhealth.exam.sandbox.journal import Journal
 
-    def follow(self, loader: Any) -> None:
-        execute = loader.exec_module
-
-        def exec_module(module: Any) -> None:
-            del loader.exec_module
-            execute(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-                start_recording()
-
-        loader.exec_module = exec_module
+    audit(Journal(Path(FOLDER).parent), ExitStack())
 
 
-def start_recording() -> None:
-    if sys.version_info[:2] < (3, 10):  # noqa: UP036
+def start_recording(torch: Any) -> None:
+    if IS_TOO_OLD:
         sys.exit("pytest-modelhealth can record only Python 3.10 and later.")
     from pytest_modelhealth.exam.command.child import start
 
@@ -61,7 +44,8 @@ def run_hidden_sitecustomize() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, AfterTorch())
-    if "torch" in sys.modules:  # a .pth file has imported it
-        start_recording()
+    if not IS_TOO_OLD:
+        guard_files()
+    imports = os.path.join(FOLDER, "pytest_modelhealth", "exam", "sandbox", "imports.py")
+    runpy.run_path(imports)["AfterImport"]("torch", start_recording).__enter__()
     run_hidden_sitecustomize()
