@@ -1,4 +1,4 @@
-/* All ten statistics of a tensor, in one pass over its memory. See kernel.py for the interface. */
+/* The statistics of a tensor, in one pass over its memory. See kernel.py for the interface. */
 #define Py_LIMITED_API 0x030A0000
 #include "_tensors.h"
 
@@ -25,7 +25,7 @@ static const char *pick_instructions(void) {
 
 /* Add the task's row to the bytearray `rows`, and return its index. */
 static PyObject *append_row(PyObject *rows, const Task *task) {
-    Row row = {(double)task->count, 0, 0, 0, 0, INFINITY, -INFINITY, 0, 0, 0};
+    Row row = {(double)task->count, 0, 0, 0, 0, INFINITY, -INFINITY, 0, 0, 0, 0};
     Py_ssize_t used = PyByteArray_Size(rows), width = sizeof row;
     chosen_scan(task, &row);
     if (PyByteArray_Resize(rows, used + width) < 0) return NULL;
@@ -90,6 +90,7 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *module = intern_names() ? PyModule_Create(&definition) : NULL;
     if (!module) return NULL;
     if (PyModule_AddStringConstant(module, "INSTRUCTIONS", pick_instructions()) < 0 ||
+        PyModule_AddIntConstant(module, "WIDTH", sizeof(Row) / sizeof(double)) < 0 ||
         PyModule_AddIntMacro(module, MEASURE) < 0 || PyModule_AddIntMacro(module, COPY) < 0 ||
         PyModule_AddIntMacro(module, SUBTRACT) < 0) {
         Py_DECREF(module);

@@ -1,7 +1,8 @@
 /* The arithmetic of the kernel, in plain C that compilers turn into vector instructions.
  *
  * Values are summed in float32 a block at a time, and the blocks in float64, so the error does
- * not grow with the size. A block that float32 cannot sum is redone in float64.
+ * not grow with the size. A block that float32 cannot sum is redone in float64. Only a
+ * tensor with a large mean is read twice, for its variance.
  */
 #include <float.h>
 #include <math.h>
@@ -25,6 +26,7 @@
 #define BLOCK (32 * STRIDE)
 #define AHEAD 2048 /* bytes to prefetch: the processor's own guess stops at each page */
 #define SMALLEST_SAFE 1e-15f /* a block of smaller values loses its squares to underflow */
+#define LEAST_SPREAD 0.01    /* as in dump/statistics.py */
 
 typedef enum { MEASURE, COPY, SUBTRACT } Mode;
 typedef enum { FLOAT32, BFLOAT16, FLOAT64, TYPE_COUNT } Type;
@@ -40,7 +42,7 @@ typedef struct {
 
 /* The columns of dump/statistics.py, in order. */
 typedef struct {
-    double count, nan, posinf, neginf, zeros, min, max, sum, abs_sum, square_sum;
+    double count, nan, posinf, neginf, zeros, min, max, sum, abs_sum, square_sum, spread;
 } Row;
 
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
@@ -138,6 +140,39 @@ INLINE int add_quickly(const Task *block, Type type, Mode mode, size_t count, La
     return 1;
 }
 
+INLINE double deviation_at(const Task *task, Type type, Mode mode, size_t i, double mean) {
+    double value = value_at(type, task->values, i);
+    return (mode == SUBTRACT ? CHANGE(value, value_at(type, task->other, i)) : value) - mean;
+}
+
+/* Where the mean hides the variance in the sums, take them again around that mean. */
+INLINE void add_spread(const Task *task, Type type, Mode mode, Row *row) {
+    double mean = row->sum / row->count, sums[LANES] = {0}, squares[LANES] = {0};
+    if (row->nan || row->posinf || row->neginf || !(fabs(mean) <= DBL_MAX)) return;
+    if (row->square_sum - row->sum * mean > LEAST_SPREAD * row->square_sum) return;
+    if (row->min == row->max) {
+        row->sum = row->count * row->min;
+        return;
+    }
+    size_t at = 0;
+    for (; at + LANES <= task->count; at += LANES) {
+        KEEP_LOOP
+        for (size_t lane = 0; lane < LANES; lane++) {
+            double deviation = deviation_at(task, type, mode, at + lane, mean);
+            sums[lane] += deviation;
+            squares[lane] += deviation * deviation;
+        }
+    }
+    double sum = 0, square_sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += sums[lane], square_sum += squares[lane];
+    for (; at < task->count; at++) {
+        double deviation = deviation_at(task, type, mode, at, mean);
+        sum += deviation, square_sum += deviation * deviation;
+    }
+    row->sum = row->count * mean + sum;
+    row->spread = square_sum - sum * (sum / row->count);
+}
+
 /* `type` and `mode` are the task's. As constants, they give each case a loop of its own. */
 INLINE void scan_as(const Task *task, Type type, Mode mode, Row *row) {
     Lanes lanes = {0};
@@ -158,6 +193,7 @@ INLINE void scan_as(const Task *task, Type type, Mode mode, Row *row) {
         row->abs_sum += lanes.abs_sum[lane];
         row->square_sum += lanes.square_sum[lane];
     }
+    add_spread(task, type, mode, row);
 }
 
 INLINE void scan_type(const Task *task, Type type, Row *row) {

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Protocol
 
 _SWITCH = "MODELHEALTH_KERNEL"
+_WIDTH = 11  # of a row of dump.statistics, which imports numpy
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -44,9 +45,11 @@ def load() -> Kernel | None:
     if _switched_off():
         return None
     try:
-        return import_module("pytest_modelhealth.backends._kernel")
+        extension = import_module("pytest_modelhealth.backends._kernel")
     except ImportError:
         return None
+    # An editable install keeps the build of an earlier checkout.
+    return extension if getattr(extension, "WIDTH", None) == _WIDTH else None
 
 
 def describe() -> str:

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from pytest_modelhealth import DumpAnalyzer
+from pytest_modelhealth import DumpAnalyzer, Watchpoint
 from pytest_modelhealth.dump.ranks import whole
-from pytest_modelhealth.dump.statistics import measure_array
+from pytest_modelhealth.dump.statistics import measure_array, statistic
 from tests.support.dumps import build
 
 
@@ -59,3 +59,13 @@ def test_many_saved_ranks_merge_to_numpy_on_the_whole(tmp_path):
     dump = DumpAnalyzer(tmp_path)
     assert whole(dump) is whole(dump)
     assert whole(dump).step(0).rows[0] == pytest.approx(measure_array(batch))
+
+
+def test_a_small_spread_beside_a_large_mean_survives_saving_and_merging(tmp_path):
+    batch = 1e10 + np.random.default_rng(0).normal(size=(3, 50))
+    for rank, share in enumerate(batch):
+        build([{"fc:output": share}], folder=tmp_path, rank=rank, world_size=3, run_id="a")
+    dump = DumpAnalyzer(tmp_path)
+    hits = dump.check_watchpoints([Watchpoint("fc:output", std_gt=0)])
+    assert [hit.get_hit_detail()["std_gt"] for hit in hits] == pytest.approx(batch.std(axis=1))
+    assert statistic("std", whole(dump).step(0).rows[0]) == pytest.approx(batch.std())

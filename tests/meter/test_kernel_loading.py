@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,6 +38,12 @@ def test_torch_stands_in_when_it_is_not_built(monkeypatch):
     monkeypatch.setitem(sys.modules, "pytest_modelhealth.backends._kernel", None)
     assert kernel.describe() == "torch (the C kernel is not built)"
     assert_describes(measured("kernel", torch.arange(9.0)), torch.arange(9.0))
+
+
+def test_a_build_with_rows_of_another_width_is_not_used(monkeypatch):
+    stale = SimpleNamespace(WIDTH=10)
+    monkeypatch.setitem(sys.modules, "pytest_modelhealth.backends._kernel", stale)
+    assert kernel.load() is None
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="MSVC is not chosen through CC")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_modelhealth.backends.tensors.meter import NOTHING
-from pytest_modelhealth.dump.statistics import COUNT, SQUARE_SUM, WIDTH, ZEROS
+from pytest_modelhealth.dump.statistics import COUNT, SQUARE_SUM, WIDTH, ZEROS, pool, statistic
 from tests.support.metering import as_array, assert_describes, every_route, measured, meter_for
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -28,7 +28,7 @@ VIEWS = {
 def tensors(draw):
     shape = draw(st.tuples(st.integers(1, 5), st.integers(1, 9), st.integers(1, 130)))
     random = np.random.default_rng(draw(st.integers(0, 999)))
-    values = random.normal(draw(st.sampled_from([0, 5])), size=prod(shape))
+    values = random.normal(draw(st.sampled_from([0, 5, 100, -1e6])), size=prod(shape))
     values *= 10.0 ** draw(st.integers(-35, 34))
     for special in draw(st.lists(st.sampled_from([nan, inf, -inf, 0, 1e-42, 1e37]), max_size=3)):
         values[random.random(values.size) < draw(st.sampled_from([0.002, 0.5, 1]))] = special
@@ -71,9 +71,38 @@ def test_the_last_value_counts_and_the_next_does_not(route, count):
 def test_sixteen_million_equal_values_lose_no_precision(route):
     count, value = 2**24 + 3, float(np.float32(0.1))
     row = measured(route, torch.full((count,), value))
-    expected = [count, 0, 0, 0, 0, value, value, count * value, count * value, count * value**2]
+    expected = [count, 0, 0, 0, 0, value, value, count * value, count * value, count * value**2, 0]
     assert row[COUNT] == count
     np.testing.assert_allclose(row, expected, rtol=1e-6)
+
+
+@every_route
+@pytest.mark.parametrize("count", [7, 1000, 300_001])
+@pytest.mark.parametrize(
+    ("dtype", "mean", "spread"),
+    [
+        (torch.float32, 1e4, 1),
+        (torch.float32, -1e7, 1),
+        (torch.float32, 1e30, 1e25),
+        (torch.float32, 1e-20, 1e-25),
+        (torch.float32, 0.1, 0),
+        (torch.float64, 1e12, 1),
+        (torch.float64, 1e160, 1e150),
+        (torch.bfloat16, 256, 1),
+        (torch.float16, 2000, 1),
+        (torch.int64, 10**12, 5),
+    ],
+)
+def test_the_standard_deviation_survives_a_large_mean(route, count, dtype, mean, spread):
+    noise = np.random.default_rng(0).normal(size=(2, count)) + np.array([[0], [3]])
+    calls = torch.tensor(mean + spread * noise).to(dtype)
+    meter = meter_for(route)
+    meter.add(calls[0])
+    meter.add_difference(calls[1], torch.zeros_like(calls[1]))
+    rows, values = meter.read(), as_array(calls) - as_array(calls)[0, 0]
+    assert statistic("std", rows) == pytest.approx(values.std(axis=1), rel=1e-4, abs=0)
+    pooled = pool(rows, np.zeros(2, int), 1)
+    assert statistic("std", pooled) == pytest.approx(values.std(), rel=1e-4, abs=0)
 
 
 @every_route

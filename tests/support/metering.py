@@ -9,7 +9,7 @@ import torch
 
 from pytest_modelhealth.backends import kernel
 from pytest_modelhealth.backends.tensors.meter import Meter
-from pytest_modelhealth.dump.statistics import ABS_SUM, MIN, SUM, measure_array
+from pytest_modelhealth.dump.statistics import ABS_SUM, MIN, SPREAD, SUM, measure_array, statistic
 
 needs_kernel = pytest.mark.skipif(kernel.load() is None, reason="the C kernel is not in use")
 every_route = pytest.mark.parametrize(
@@ -33,7 +33,9 @@ def assert_describes(row, values):
     np.testing.assert_array_equal(row[:MIN], expected[:MIN])
     # A sum may cancel, so its error is bounded by the size of its terms.
     assert abs(row[SUM] - expected[SUM]) <= 1e-6 * expected[ABS_SUM]
-    np.testing.assert_allclose(np.delete(row, SUM), np.delete(expected, SUM), rtol=1e-6)
+    others = [SUM, SPREAD]
+    np.testing.assert_allclose(np.delete(row, others), np.delete(expected, others), rtol=1e-6)
+    np.testing.assert_allclose(statistic("std", row), statistic("std", expected), rtol=1e-4)
 
 
 def measured(route, tensor):

@@ -10,46 +10,74 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytest_modelhealth.dump.statistics import ABS_SUM, SQUARE_SUM, SUM, WIDTH, Rows
+from pytest_modelhealth.dump.statistics import (
+    ABS_SUM,
+    COUNT,
+    LEAST_SPREAD,
+    SPREAD,
+    SQUARE_SUM,
+    SUM,
+    WIDTH,
+    Rows,
+    needs_spread,
+)
 
-_SCALE = WIDTH  # one more column: the sums are those of the values divided by it
-_SMALLEST_SAFE = 1e-15  # smaller values lose their squares to underflow in float32
+# The reductions end in two columns of their own. Their values were divided by the scale, and their
+# sum and square sum are those of the deviations from the centre.
+_CENTRE, _SCALE = SPREAD, WIDTH
+_SMALLEST_SAFE = 1e-11  # the deviations of smaller values lose their squares in float32
 
 
 def reduce_anywhere(matrix: Tensor) -> Tensor:
     """One row of statistics for each row of values, without ever waiting for the device.
 
-    Scaling by the largest magnitude keeps float32 sums in range, so no float64 is needed.
+    Scaling by a power of two is exact and keeps float32 sums in range, so no float64 is needed.
     """
     low = matrix.nan_to_num(inf, inf, inf).amin(1)
     high = matrix.nan_to_num(-inf, -inf, -inf).amax(1)
-    scale = torch.maximum(-low, high).clamp_min(torch.finfo(matrix.dtype).tiny)
+    largest = torch.maximum(-low, high).clamp_min(4 * torch.finfo(matrix.dtype).tiny)
+    scale = largest.log2_().floor_().sub_(1).exp2_()
     masks = torch.stack([matrix.isnan(), matrix == inf, matrix == -inf, matrix == 0])
     counts = masks.sum(2, dtype=matrix.dtype)
     scaled = matrix.nan_to_num(0, 0, 0).div_(scale[:, None])
-    sums = scaled.sum(1), scaled.abs_().sum(1), scaled.mul_(scaled).sum(1)
-    return torch.stack([torch.full_like(low, matrix.shape[1]), *counts, low, high, *sums, scale], 1)
+    abs_sum, centre = scaled.abs().sum(1), scaled.mean(1)
+    sums = scaled.sub_(centre[:, None]).sum(1), abs_sum, scaled.mul_(scaled).sum(1)
+    size = torch.full_like(low, matrix.shape[1])
+    return torch.stack([size, *counts, low, high, *sums, centre, scale], 1)
 
 
 def reduce_on_host(matrix: Tensor) -> Tensor:
     """The same rows in fewer passes, by assuming ordinary values and checking afterwards."""
     scratch = matrix * matrix
-    square_sum = scratch.sum(1)
+    total, square_sum = matrix.sum(1), scratch.sum(1)
     abs_sum = torch.abs(matrix, out=scratch).sum(1)
     size = matrix.shape[1]
-    ordinary = all(
-        squares < inf and (total == 0 or total > size * _SMALLEST_SAFE)
-        for total, squares in zip(abs_sum.tolist(), square_sum.tolist(), strict=True)
-    )
-    if not ordinary:
+    found = list(zip(total.tolist(), abs_sum.tolist(), square_sum.tolist(), strict=True))
+    if not all(sq < inf and (ab == 0 or ab > size * _SMALLEST_SAFE) for _, ab, sq in found):
         return reduce_anywhere(matrix)
-    none = torch.zeros_like(abs_sum)
+    centre = none = torch.zeros_like(abs_sum)
     counts = none + size, none, none, none, size - scratch.sign_().sum(1)
-    sums = matrix.sum(1), abs_sum, square_sum
+    if any(one * (one / size) > (1 - LEAST_SPREAD) * squares for one, _, squares in found):
+        centre = total / size
+        total = torch.sub(matrix, centre[:, None], out=scratch).sum(1)
+        square_sum = scratch.mul_(scratch).sum(1)
     # aminmax is fast only over a whole tensor.
     whole = len(matrix) == 1
     extremes = matrix[0].aminmax(keepdim=True) if whole else (matrix.amin(1), matrix.amax(1))
-    return torch.stack([*counts, *extremes, *sums, none + 1], 1)
+    return torch.stack([*counts, *extremes, total, abs_sum, square_sum, centre, none + 1], 1)
+
+
+def _as_rows(table: Rows) -> Rows:
+    """Undo the centring and the scaling, in float64."""
+    count, total, squares, centre, scale = table[:, [COUNT, SUM, SQUARE_SUM, _CENTRE, _SCALE]].T
+    rows = table[:, :WIDTH]
+    with np.errstate(over="ignore"):
+        rows[:, SUM] = (total + count * centre) * scale
+        rows[:, ABS_SUM] *= scale
+        rows[:, SQUARE_SUM] = (squares + centre * (2 * total + count * centre)) * scale * scale
+        spread = (squares - total * (total / count)) * scale * scale
+    rows[:, SPREAD] = np.where(needs_spread(rows), spread, 0)
+    return rows
 
 
 class Reducer:
@@ -82,10 +110,7 @@ class Reducer:
         """Each vector's owner and row, fetched in one transfer."""
         self._reduce_waiting()
         table = np.from_dlpack(torch.cat(self._results).cpu()).astype(np.float64)
-        with np.errstate(over="ignore"):
-            for column in (SUM, ABS_SUM, SQUARE_SUM, SQUARE_SUM):
-                table[:, column] *= table[:, _SCALE]
-        return self._owners, table[:, :WIDTH]
+        return self._owners, _as_rows(table)
 
     def _reduce_waiting(self) -> None:
         for group in self._waiting.values():

@@ -19,6 +19,7 @@ def gradient_balances(layout: Layout) -> dict[str, torch.Tensor]:
         if len(shape) == 2 and max(shape) == 3 * min(shape) > 0 and not weight.shard.is_managed:
             gradient = weight.tensor.grad
             if type(gradient) is torch.Tensor and gradient.layout == torch.strided:
-                norms = gradient.detach().norm(dim=shape.index(min(shape))).float()
+                wide = torch.promote_types(gradient.dtype, torch.float32)  # float16 would overflow
+                norms = gradient.detach().norm(dim=shape.index(min(shape)), dtype=wide).float()
                 balances[name] = norms.sort().values[len(norms) // 2] / norms.square().mean().sqrt()
     return balances
