@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -86,6 +87,7 @@ class _MergedStore(ReadOnly):
         self._batches: dict[int, list[int]] = defaultdict(list)
         for index, batch in enumerate(shards.batches):
             self._batches[batch].append(index)
+        self._divisors: dict[int, float] = {}  # by step
         self._cached = lru_cache(_CACHED_STEPS)(self._merge_step)
 
     def steps(self) -> list[int]:
@@ -95,8 +97,34 @@ class _MergedStore(ReadOnly):
         return self._cached(step)
 
     def value(self, tensor: int, step: int) -> NDArray[Any] | None:
-        """Values are read rank by rank."""
-        return None
+        """One copy of each shard, joined. An activation has one for each batch."""
+        about, shards = self._tensors[tensor], self._distinct_values(tensor, step)
+        if not shards or about.role not in ACTIVATIONS:
+            return _joined(shards, about.shape) if shards else None
+        # What `_finish` made of its statistics tells what to make of its values.
+        count = sum(chunk.rows[chunk.ids == tensor, COUNT].sum() for chunk in self.chunks(step))
+        if count == 1:
+            return np.asarray(np.mean(shards))
+        value = shards[0] if count == shards[0].size else _joined(shards, about.shape)
+        return value / self._divisors[step] if self._is_gradient[tensor] else value
+
+    def _distinct_values(self, tensor: int, step: int) -> list[NDArray[Any]]:
+        """The kept values of each shard. The terms of a partial gradient are added up."""
+        about, shards = self._tensors[tensor], self._shards
+        found: dict[object, NDArray[Any]] = {}
+        for index, record in enumerate(self._records):
+            own = record.tensor_id(about.owner, about.role, about.slot)
+            is_copy = about.role not in ACTIVATIONS and shards.firsts[index, tensor] != index
+            if own is None or is_copy or (value := record.store.value(own, step)) is None:
+                continue
+            if about.role in ACTIVATIONS:
+                found[shards.batches[index], value.tobytes()] = value
+            elif about.summed_over:
+                place = shards.place(index, record.header.tensors[own].split_over)
+                found[place] = found.get(place, 0) + value
+            else:
+                found[index] = value
+        return [value for value in found.values() if value.size]
 
     def _merge_step(self, step: int) -> list[Chunk]:
         count = len(self._tensors)
@@ -154,25 +182,26 @@ class _MergedStore(ReadOnly):
         # No statistic of a sum follows from those of its terms, except that NaN stays.
         summed = np.flatnonzero(self._is_partial & ~self._is_activation & (rows[:, COUNT] > 0))
         rows[unknown & ~nonfinite_rows(rows)] = empty_rows(1)
-        for tensor in summed.tolist():
-            rows[tensor] = self._sum_of_addends(tensor, step)
+        for tensor in summed.tolist():  # the values of a partial gradient are always kept
+            if (value := self.value(tensor, step)) is not None:
+                rows[tensor] = measure_array(value)
         # Each batch's ranks differentiate the mean loss of that batch alone.
         present = min(len(self._records) / self._shards.merged.header.run.world_size, 1)
-        divisor = (batches or len(self._batches)) / present
+        divisor = self._divisors[step] = (batches or len(self._batches)) / present
         # Like the loss, any scalar is a mean over the batch.
         scalars = self._is_scalar & (rows[:, COUNT] == len(self._batches))
         for tensor in np.flatnonzero(scalars).tolist():
             rows[tensor] = measure_array(statistic("mean", rows[tensor]))
         return unscale(rows, np.where(self._is_gradient & ~scalars, divisor, 1.0))
 
-    def _sum_of_addends(self, tensor: int, step: int) -> Rows:
-        """The values of a partial gradient are always kept, to be added up here."""
-        about = self._tensors[tensor]
-        sums: dict[tuple[int, ...], Any] = defaultdict(np.float64)
-        for index in np.unique(self._shards.firsts[:, tensor]).tolist():
-            record = self._records[index]
-            own = record.tensor_id(about.owner, about.role)
-            if own is not None and (value := record.store.value(own, step)) is not None:
-                sums[self._shards.place(index, record.header.tensors[own].split_over)] += value
-        rows = np.array([measure_array(np.zeros(0)), *map(measure_array, sums.values())])
-        return np.asarray(pool(rows, np.zeros(len(rows), np.int64), 1)[0])
+
+def _joined(shards: list[NDArray[Any]], shape: tuple[int, ...]) -> NDArray[Any]:
+    """Along the axis on which they fall short of the whole, else the first, else flat."""
+    short = [
+        axis for axis, (a, b) in enumerate(zip(shards[0].shape, shape, strict=False)) if a != b
+    ]
+    try:
+        joined = np.concatenate(shards, axis=short[0] if short else 0)
+    except ValueError:
+        joined = np.concatenate(shards, axis=None)
+    return joined.reshape(shape) if joined.size == math.prod(shape) else joined

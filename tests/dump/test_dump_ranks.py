@@ -20,6 +20,7 @@ def merged(*ranks, sharded=()):
 def assert_describes(record, owner, role, expected):
     index = record.tensor_id(owner, role)
     np.testing.assert_allclose(record.step(0).rows[index], measure_array(np.array(expected)))
+    np.testing.assert_allclose(record.store.value(index, 0), expected)
 
 
 def test_one_rank_is_its_own_whole():

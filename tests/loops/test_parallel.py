@@ -49,7 +49,7 @@ def folder(tmp_path_factory):
 
 
 def alone(**how):
-    with record(model := parallel_script.Net()) as run:
+    with record(model := parallel_script.Net(), keep="**") as run:
         parallel_script.train(model, **how)
     return run.health
 
@@ -88,6 +88,17 @@ def test_every_number_is_that_of_one_process_or_is_not_given(folder, scenario):
     health = health_of(folder / scenario)
     assert_same_numbers(health, expected, UNKNOWN.get(scenario, TABLE))
     assert not health.notes
+
+
+@pytest.mark.parametrize("scenario", parallel_script.KEPT)
+def test_watchpoints_see_the_values_of_one_process(folder, scenario):
+    def values(health):
+        tensors = DumpAnalyzer._of([whole(health.dump)]).select_tensors("", iterations=1)
+        return {tensor.name: np.sort(tensor.value(), axis=None) for tensor in tensors}
+
+    theirs = values(alone())
+    for name, value in values(health_of(folder / scenario)).items():
+        np.testing.assert_allclose(value, theirs[name], atol=1e-5, err_msg=name)
 
 
 @pytest.mark.parametrize("scenario", ["by-hand", "by-hand-2d"])

@@ -21,6 +21,7 @@ from torch.nn.utils import clip_grad_norm_
 from pytest_modelhealth import record
 
 WORLD = 4
+KEPT = ("FULL_SHARD-False", "HYBRID_SHARD-True", "hsdp", "tensor", "2d")
 
 
 class Net(nn.Module):
@@ -119,7 +120,7 @@ def by_tensor(mesh, *, sequence=False):
 
 def scenarios(folder, rank):
     def run(name, model, part=rank, parts=WORLD, **how):
-        with record(model, to=folder / name):
+        with record(model, to=folder / name, keep="**" if name in KEPT else None):
             train(model, part, parts, **how)
 
     line = init_device_mesh("cpu", (WORLD,))
