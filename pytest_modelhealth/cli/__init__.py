@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.redaction import redact
 from pytest_modelhealth.report.style import Style
 
 _COMMANDS = [
@@ -30,7 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except ModelHealthError as error:
-        print(Style.of(sys.stderr).plain(f"modelhealth: error: {error}"), file=sys.stderr)
+        print(
+            Style.of(sys.stderr).plain(f"modelhealth: error: {redact(str(error))}"), file=sys.stderr
+        )
         return 2
     except BrokenPipeError:
         # The reader left, as `head` does. Python would complain again when it flushes at exit.

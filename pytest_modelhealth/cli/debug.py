@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytest_modelhealth.cli.options import add_options, given_options
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
+from pytest_modelhealth.redaction import redact
 
 if TYPE_CHECKING:
     from pytest_modelhealth.health.health import Health
@@ -79,22 +80,23 @@ def _examine(arguments: argparse.Namespace) -> Health:
     from pytest_modelhealth.cli.stages import Stages
     from pytest_modelhealth.exam import examine
     from pytest_modelhealth.exam.debugging import Debugger
-    from pytest_modelhealth.exam.hooks import standalone_hook
+    from pytest_modelhealth.exam.hooks import current_hooks
     from pytest_modelhealth.exam.setting import Setting
-    from pytest_modelhealth.exam.tapping import tapped
 
-    setting = Setting(standalone_hook())
-    options = examine.resolve(given, setting)
+    setting = Setting(current_hooks())
+    options = examine.resolve([given], setting)
+    examine.warn_of_missing_device(options)
     details = [name for name in _DETAILS if getattr(arguments, name)]
     # Asking for details or layers with no stage means the one in which all of them exist.
     numbers = arguments.stages or ([2] if details or arguments.layers else [])
     stages = Stages(numbers, details, arguments.layers, options)
+    setting = setting.followed_by(stages)
     if arguments.stop or arguments.break_at is not None:
         debugger = Debugger(options, setting, arguments.break_at, print)
-        health = debugger.run(tapped(setting, stages))
+        health = debugger.run()
         debugger.stop(health)
     else:
-        health = examine.run(options, tapped(setting, stages))
+        health = examine.run(options, setting)
     stages.finish(health)
     return health
 
@@ -119,4 +121,4 @@ def _print_traceback(error: Exception) -> None:
     report.stack[:] = [
         f for f in report.stack if not f.filename.startswith(package)
     ] or report.stack
-    print("".join(report.format()), end="", file=sys.stderr)
+    print(redact("".join(report.format())), end="", file=sys.stderr)

@@ -20,6 +20,8 @@ def print_health(health: Health, *, complete: bool = False) -> int:
     style, context = Style.of(sys.stdout, complete=complete), health._context
     if health.findings:
         conclusion = style.paint(f"{counted(len(health.findings), 'finding')}.", "red")
+    elif health.dump.partial:
+        conclusion = style.paint(f"No verdict. {health.dump.partial}", "red")
     else:
         conclusion = style.paint("No findings.", "green")
     blocks = [
@@ -29,7 +31,7 @@ def print_health(health: Health, *, complete: bool = False) -> int:
         conclusion,
     ]
     print("\n\n".join(filter(None, blocks)))
-    return 1 if health.findings else 0
+    return 1 if health.findings else 2 if health.dump.partial else 0
 
 
 def _layers(health: Health, style: Style) -> list[str]:

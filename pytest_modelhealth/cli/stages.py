@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_modelhealth.backends.callbacks import Callbacks
 from pytest_modelhealth.backends.live import LiveLayer, live_layers
 from pytest_modelhealth.backends.tensors.unpacking import to_array
-from pytest_modelhealth.dump.names import glob_matches
+from pytest_modelhealth.dump.names import glob_matches, is_exclusion, leaves_out
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.report.style import Style
@@ -25,9 +26,7 @@ _PARTS = 8  # of a prediction
 _LABELS = {"dimensions": "dim", "parameters": "param", "gradients": "grad", "attributes": "attr"}
 
 
-class Stages:
-    """Its methods are named after the lifecycle hooks that `tapped` calls them for."""
-
+class Stages(Callbacks):
     def __init__(
         self, numbers: Collection[int], details: list[str], layers: str | None, options: Options
     ) -> None:
@@ -84,8 +83,14 @@ class Stages:
 
     def _chosen(self, model: Any) -> list[tuple[int, LiveLayer]]:
         layers = list(enumerate(live_layers(model, self._options.component)))
-        positions = {one for selector in self._selectors for one in _select(selector, layers)}
-        return [(i, layer) for i, layer in layers if i in positions or not self._selectors]
+        picks = [one for one in self._selectors if not is_exclusion(one)]
+        positions = {one for selector in picks for one in _select(selector, layers)}
+        return [
+            (position, layer)
+            for position, layer in layers
+            if (position in positions or not picks)
+            and not any(leaves_out(self._selectors, path) for path in layer.paths)
+        ]
 
 
 def _select(selector: str, layers: list[tuple[int, LiveLayer]]) -> list[int]:

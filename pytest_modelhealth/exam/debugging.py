@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from pytest_modelhealth.backends.callbacks import Callbacks
 from pytest_modelhealth.backends.locations import Locator
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import glob_matches, lineage
@@ -16,7 +17,6 @@ from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.exam.examine import run
 from pytest_modelhealth.exam.replaying import EVALUATION, Moment, Passes, Scout, replay
 from pytest_modelhealth.exam.setting import Setting
-from pytest_modelhealth.exam.tapping import tapped
 from pytest_modelhealth.exam.tripwire import Line
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.report.findings import headline
@@ -33,12 +33,12 @@ class Debugger:
     at: str | None
     announce: Callable[[str], None]
 
-    def run(self, setting: Setting | None = None) -> Health:
+    def run(self) -> Health:
         """The run itself. If the model raises, stop in the named layer before passing that on."""
         __tracebackhide__ = True
         progress = _Progress()
         try:
-            return run(self.options, tapped(setting or self.setting, progress))
+            return run(self.options, self.setting.followed_by(progress))
         except Exception as error:
             if self.at is not None and progress.step is not None:
                 with suppress(type(error)):
@@ -134,7 +134,7 @@ def _require_match(glob: str, header: Header) -> None:
         )
 
 
-class _Progress:
+class _Progress(Callbacks):
     step: int | None = None
 
     def step_start(self, model: Any, step: int) -> None:

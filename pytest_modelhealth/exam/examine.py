@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from pytest_modelhealth.backends.callbacks import Callbacks
 from pytest_modelhealth.backends.devices import is_available
 from pytest_modelhealth.backends.job import Job
 from pytest_modelhealth.backends.torch.memory import check_fits, memory_guard
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+from pytest_modelhealth.dump.finding import Finding, Verdict
+from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
-from pytest_modelhealth.exam.hooks import standalone_hook
+from pytest_modelhealth.exam.hooks import current_hooks
 from pytest_modelhealth.exam.judging import close_record, conclude, open_record
 from pytest_modelhealth.exam.process_state import prepared
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.exam.signatures import check_factory, check_functions
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.spec.config.load import is_config, load_options
-from pytest_modelhealth.spec.options import Options, merged
+from pytest_modelhealth.spec.options import Options, merged, refuse_unused, unused
 
 _PROMISES = {"causal": "causal-leak", "padding_mask": "padding-leak"}
 
@@ -32,14 +36,18 @@ def examine(model: Any = None, **options: Any) -> Health:
     It takes the marker's options. Findings do not raise: call `assert_healthy()` on the result.
     """
     __tracebackhide__ = True
-    setting = Setting(standalone_hook())
-    return run(resolve({"model": model, **options}, setting), setting)
+    setting = Setting(current_hooks())
+    resolved = resolve([{"model": model, **options}], setting)
+    warn_of_missing_device(resolved)
+    return run(resolved, setting)
 
 
-def resolve(given: Mapping[str, Any], setting: Setting) -> Options:
-    """Check and merge the options, and load the config if the model is one."""
+def resolve(levels: Sequence[Mapping[str, Any]], setting: Setting) -> Options:
+    """Check and merge the options of each mark or call, from the weakest, and load any config."""
     __tracebackhide__ = True
-    given = {name: value for name, value in given.items() if name != "model" or value is not None}
+    for level in levels:
+        refuse_unused(level)
+    given = {k: v for k, v in merged(*levels).items() if k != "model" or v is not None}
     options = Options(**merged(setting.defaults, given))
     if options.model is None and options.train is None:
         raise ModelHealthError(
@@ -53,10 +61,10 @@ def resolve(given: Mapping[str, Any], setting: Setting) -> Options:
             component=options.component,
             user_dir=options.user_dir,
             root=setting.root,
-            hook=setting.hook,
+            hook=setting.hook.relay,
         )
         options = Options(**merged(setting.defaults, loaded, given, {"model": loaded["model"]}))
-    elif options.overrides:
+    elif options.overrides and options.train is None:
         raise ModelHealthError(
             "overrides change the keys of a config, and this model is not given as one. "
             "Pass a config path or mapping as model=, or drop overrides."
@@ -67,8 +75,16 @@ def resolve(given: Mapping[str, Any], setting: Setting) -> Options:
     return options
 
 
+def warn_of_missing_device(options: Options) -> None:
+    """For a run outside a marked test, which has no summary to say so."""
+    if not is_available(options.device):
+        message = f"The device {options.device!r} is not available, so the run uses the CPU."
+        warnings.warn(message, stacklevel=3)
+
+
 def run(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
+    setting = setting.reviewed_by(partial(_listing_unused, options))
     if options.train is None:
         health = _run_steps(options, setting)
     else:
@@ -77,6 +93,20 @@ def run(options: Options, setting: Setting) -> Health:
         health = run_training(options, setting)
     _warn_of_untested_promises(options, health)
     return health
+
+
+def repeat(options: Options, setting: Setting, callbacks: Callbacks) -> Record:
+    """Train again, with the user's callbacks and then these, but with no checks or probes."""
+    __tracebackhide__ = True
+    options = replace(options, checks=(), watch=(), keep=None)
+    return run(options, setting.repeated().followed_by(callbacks))._record
+
+
+def _listing_unused(options: Options, dump: DumpAnalyzer, verdict: Verdict) -> Verdict:
+    notes = (
+        Finding("unused-option", message=message, level="note") for message in unused(vars(options))
+    )
+    return replace(verdict, notes=(*verdict.notes, *notes))
 
 
 def _warn_of_untested_promises(options: Options, health: Health) -> None:
@@ -89,20 +119,21 @@ def _warn_of_untested_promises(options: Options, health: Health) -> None:
 
 def _run_steps(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
-    hook = setting.hook
+    hook, relay = setting.hook, setting.hook.relay
     with prepared(options, setting.root) as device:
-        borrowed = hook.pytest_modelhealth_backend(model=options.model) is not None
+        borrowed = relay.pytest_modelhealth_backend(model=options.model) is not None
         model = options.model if borrowed else _build(options.model)
-        backend = hook.pytest_modelhealth_backend(model=model)
+        backend = relay.pytest_modelhealth_backend(model=model)
         if backend is None:
             raise ModelHealthError(
                 f"The model's factory returned {type(model).__name__}, which no backend can train. "
                 "It must return a torch.nn.Module or a Thinc model."
             )
-        options = _with_own_options(model, options, hook)
+        options = _with_own_options(model, options, relay)
         record = open_record(options, setting.dump_to)
         record.header.run.device, record.header.run.reinitialised = device, not borrowed
-        hook.pytest_modelhealth_run_start(model=model, options=options)
+        if not (borrowed and hook.is_repeat):  # an instance still has what this did the first time
+            hook.run_start(model, options)
         predict = backend(Job(model, options, record, hook, setting.root, borrowed))
         close_record(record, options, saved=setting.dump_to is not None)
     return conclude(DumpAnalyzer._of([record]), options, hook, predict)
@@ -122,8 +153,8 @@ def _build(factory: Any) -> Any:
     return model
 
 
-def _with_own_options(model: Any, options: Options, hook: Any) -> Options:
-    own = merged(hook.pytest_modelhealth_model_options(model=model, options=options) or {})
+def _with_own_options(model: Any, options: Options, relay: Any) -> Options:
+    own = merged(relay.pytest_modelhealth_model_options(model=model, options=options) or {})
     unset = Options()
     return replace(
         options, **{k: v for k, v in own.items() if getattr(options, k) is getattr(unset, k)}

@@ -2,26 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from pytest_modelhealth.backends.callbacks import Callbacks
 from pytest_modelhealth.checks.waivers import describe_waivers
 from pytest_modelhealth.dump.finding import GATE_KINDS, Finding, Verdict
+from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.errors import ModelHealthError, add_note
-from pytest_modelhealth.exam.examine import run
+from pytest_modelhealth.exam.examine import repeat
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.gate.baseline import read_baseline, write_baseline
-from pytest_modelhealth.gate.caveats import caveats, fixed_weights_note
+from pytest_modelhealth.gate.causes import Cause, Change, values_of
+from pytest_modelhealth.gate.caveats import caveats, fixed_weights_note, unjudged
 from pytest_modelhealth.gate.comparison import Comparison, obstacle
-from pytest_modelhealth.gate.judgement import Judgement, judge_structure, judge_with_reruns, sample
+from pytest_modelhealth.gate.judgement import (
+    Judgement,
+    judge,
+    judge_structure,
+    judge_with_reruns,
+    sample,
+    waiver_notes,
+)
 from pytest_modelhealth.gate.profile import Profile
 from pytest_modelhealth.gate.reading import profile_of
-from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.gate.shifts import Shift
 from pytest_modelhealth.report.changes import findings_of, rows_of
 from pytest_modelhealth.report.entries import ACCEPT
-from pytest_modelhealth.report.result import NOT_GATED, GateResult
+from pytest_modelhealth.report.findings import headline
+from pytest_modelhealth.report.result import NOT_COMPARED, NOT_GATED, PARTLY_COMPARED, GateResult
+from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.report.words import counted
 from pytest_modelhealth.spec.options import Options
 
@@ -37,7 +53,8 @@ _SYMPTOMS_OF_DRIFT = (
     "initial-loss",
     "watchpoint",
 )
-_NEEDED_TO_TRAIN = ("load_config", "model_options", "backend")
+# Over seeds, ln(RMS) of n random values around zero spreads by more than this over the root of n.
+_SPREAD_OF_NOISE = 0.2
 
 
 @dataclass(frozen=True)
@@ -45,72 +62,88 @@ class Baseline:
     path: Path
     test: str  # as the file names it
     shown: str  # the path in messages
+    orphans: Sequence[str]  # where it is missing: the project's baselines whose test is gone
 
 
 class Gate:
-    """Adds its findings and notes to the `Health` of the test's own run."""
+    """`record` is of the test's own run."""
 
     def __init__(
-        self, baseline: Baseline, health: Health, options: Options, setting: Setting
+        self, baseline: Baseline, record: Record, options: Options, setting: Setting, style: Style
     ) -> None:
-        self._baseline, self._health, self._options = baseline, health, options
-        self._setting = replace(setting, hook=_Unheard(setting.hook), dump_to=None)
+        self._baseline, self._record, self._options = baseline, record, options
+        self._setting, self._style = setting, style
+        allows = [allow for allow in options.allow if allow.kind in GATE_KINDS]
+        self._waivers = describe_waivers(allows, record.header)
         self._on_rerun: Callable[[int], None] = lambda seed: None
         self._runs = 1
+        self._old: Profile | None = None
+        self._new: Profile | None = None  # what an update will write
         self.comparison: Comparison | None = None
         self.refusal: str | None = None  # why the test must fail, other than for a finding
         self.result = self._result("not updated", "The test did not pass.")
 
-    def check(self, on_rerun: Callable[[int], None]) -> None:
+    def check(self, verdict: Verdict, on_rerun: Callable[[int], None]) -> Verdict:
+        """The checks' verdict, with what the gate finds."""
         __tracebackhide__ = True
         self._on_rerun = on_rerun
-        path, shown = self._baseline.path, self._baseline.shown
-        if not path.parent.is_dir():
-            self.result = self._result(NOT_GATED, f"To write a baseline, run {ACCEPT}")
-        elif not path.exists():
+        path, shown, orphans = self._baseline.path, self._baseline.shown, self._baseline.orphans
+        if path.exists():
+            try:
+                old = read_baseline(path)
+            except ModelHealthError as error:
+                self._refuse("damaged baseline", str(error).replace(str(path), shown))
+            else:
+                return self._compare(old, verdict)
+        elif orphans:
+            message = (
+                f"This test has no baseline, and {orphans[0]} has no test. If the test was moved, "
+                f"move its baseline along. Else run {ACCEPT} and commit the result."
+            )
+            self._refuse("no baseline", message)
+        elif path.parent.is_dir():
             message = (
                 f"This test has no baseline, and the tests beside it are gated: {shown} is "
                 f"missing. If the test is new or renamed, run {ACCEPT} and commit the file."
             )
             self._refuse("no baseline", message)
         else:
-            try:
-                old = read_baseline(path)
-            except ModelHealthError as error:
-                self._refuse("damaged baseline", str(error).replace(str(path), shown))
-            else:
-                self._compare(old)
+            self.result = self._result(NOT_GATED, f"To write a baseline, run {ACCEPT}")
+        return verdict
 
-    def update(self, on_rerun: Callable[[int], None]) -> None:
+    def measure(self, on_rerun: Callable[[int], None]) -> None:
+        """Make the runs that `update` needs."""
         __tracebackhide__ = True
         self._on_rerun = on_rerun
         try:
-            old = read_baseline(self._baseline.path)
+            self._old = old = read_baseline(self._baseline.path)
         except ModelHealthError:
             old = None
-        new = None
         if not (old and self._repeats(old)):
             new = sample(self._profile(self._options.seed), self._profile)
-        if new and not (old and self._differs_only_by_luck(old, new)):
-            write_baseline(self._baseline.path, self._baseline.test, new)
-            status = "updated" if old else "written"
-            self.result = self._result(f"baseline {status}", f"Commit {self._baseline.shown}")
-        else:
-            self.result = self._result("baseline unchanged", f"It took {self._effort()}.")
-        if kept := new or old:
-            self._add([], fixed_weights_note(kept))
+            self._new = None if old and self._differs_only_by_luck(old, new) else new
 
-    def _compare(self, old: Profile) -> None:
+    def update(self, verdict: Verdict) -> Verdict:
+        """Write what `measure` found, if it is not the old baseline again."""
         __tracebackhide__ = True
-        allows = [allow for allow in self._options.allow if allow.kind in GATE_KINDS]
-        waivers = describe_waivers(allows, self._health._record.header)
+        old, new = self._old, self._new
+        if new:
+            write_baseline(self._baseline.path, self._baseline.test, new)
+            status = "baseline updated" if old else "baseline written"
+            self.result = self._result(status, f"Commit {self._baseline.shown}")
+            self.result["accepted"] = _changes(old, new) if old else []
+        elif old:
+            self.result = self._result("baseline unchanged", f"It took {self._effort()}.")
+        notes = fixed_weights_note(kept) if (kept := new or old) else []
+        return replace(verdict, notes=(*notes, *verdict.notes))
+
+    def _compare(self, old: Profile, verdict: Verdict) -> Verdict:
+        __tracebackhide__ = True
         new = self._profile(self._options.seed)
-        if any(finding.kind == "nonfinite" for finding in self._health.findings):
-            judgement = judge_structure(Comparison(old, new), waivers)
-            self.result = self._result("not compared", "The run is not finite.")
-            if judgement.causes:
-                self._conclude(judgement)
-            return
+        if any(finding.kind == "nonfinite" for finding in verdict.findings):
+            judgement = judge_structure(Comparison(old, new), self._waivers)
+            self.result = self._result(NOT_COMPARED, "The run is not finite.")
+            return self._conclude(judgement, verdict) if judgement.causes else verdict
         if old.seed != new.seed and not obstacle(old, new, shapes=False):
             new = self._profile(old.seed or 0)
         if reason := obstacle(old, new):
@@ -119,23 +152,56 @@ class Gate:
                 f"baseline's setting, or run {ACCEPT} to accept the new one."
             )
             self._refuse("not comparable", message)
-            return
-        self._conclude(judge_with_reruns(old, new, self._profile, self._options.tolerance, waivers))
+            return verdict
+        judgement = self._judge(old, new, self._profile)
+        if judgement.causes or not (undone := self._undoable(judgement)):
+            return self._conclude(judgement, verdict)
+        # A new initialisation moves all behind it. With the old one back, the rest is seen again.
+        rerun = partial(self._rerun, callbacks=_OldInitialisation(undone, old.same_start(new)))
+        return self._conclude(self._judge(old, rerun(old.seed or 0), rerun), verdict, undone)
 
-    def _conclude(self, judgement: Judgement) -> None:
+    def _judge(self, old: Profile, new: Profile, run: Callable[[int], Profile]) -> Judgement:
+        __tracebackhide__ = True
+        flow = self._record.nodes_with_flow
+        return judge_with_reruns(old, new, run, self._options.tolerance, self._waivers, flow)
+
+    def _undoable(self, judgement: Judgement) -> list[Cause]:
+        run = self._record.header.run
+        is_ours = run.backend == "torch" and run.reinitialised and self._options.train is None
+        return [cause for cause in judgement.allowed if is_ours and cause.change is Change.INIT]
+
+    def _conclude(
+        self, judgement: Judgement, verdict: Verdict, undone: Sequence[Cause] = ()
+    ) -> Verdict:
         self.comparison, causes = judgement.comparison, judgement.causes
-        findings = findings_of(causes, self._health._record, self._health._context.style)
-        self._add(findings, judgement.notes + caveats(self.comparison, self._options.tolerance))
+        again = {cause.shift.subject for cause in undone if cause.shift}
+        allowed = [*undone]
+        allowed += (
+            cause
+            for cause in judgement.allowed
+            if not (cause.change is Change.INIT and cause.shift and cause.shift.subject in again)
+        )
+        unseen = "" if causes else unjudged(self.comparison, judgement.allowed)
         if causes:
-            message = f"The model differs from its baseline ({self._effort()})."
-        elif any(note.message.startswith("allowed") for note in judgement.notes):
-            message = f"What differs from the baseline is allowed ({self._effort()})."
+            status, message = "failed", "The model differs from its baseline"
+        elif self.comparison.unseeded:
+            status, message = PARTLY_COMPARED, f"The structure is the baseline's, but {unseen}"
+        elif allowed:
+            status, message = "passed", "What differs from the baseline is allowed"
         else:
-            message = f"The model matches its baseline ({self._effort()})."
-        self.result = self._result("failed" if causes else "passed", message)
+            status, message = "passed", "The model matches its baseline"
+        self.result = self._result(status, f"{message} ({self._effort()}).")
         rows = rows_of(causes)
         self.result["changes"] = [list(row) for row in rows[:_MOST_ROWS]]
         self.result["changes_left_out"] = len(rows[_MOST_ROWS:])
+        findings = (*verdict.findings, *findings_of(causes, self._record, self._style))
+        notes = waiver_notes(allowed, self._waivers)
+        return replace(
+            verdict,
+            findings=tuple(sorted(findings, key=_rank)) if causes else findings,
+            notes=(*notes, *caveats(self.comparison, self._options.tolerance), *verdict.notes),
+            skipped={**verdict.skipped, "drift": unseen} if unseen else verdict.skipped,
+        )
 
     def _repeats(self, old: Profile) -> bool:
         __tracebackhide__ = True
@@ -158,31 +224,22 @@ class Gate:
 
     def _profile(self, seed: int) -> Profile:
         __tracebackhide__ = True
-        is_own = seed == self._options.seed
-        return replace(profile_of(self._health._record) if is_own else self._rerun(seed), seed=seed)
+        if seed != self._options.seed:
+            return self._rerun(seed)
+        return replace(profile_of(self._record), seed=seed)
 
-    def _rerun(self, seed: int) -> Profile:
+    def _rerun(self, seed: int, callbacks: Callbacks | None = None) -> Profile:
         __tracebackhide__ = True
         self._runs += 1
         self._on_rerun(seed)
-        options = replace(self._options, seed=seed, checks=(), watch=(), keep=None)
+        options = replace(self._options, seed=seed)
         try:
-            return profile_of(run(options, self._setting)._record)
+            record = repeat(options, self._setting, callbacks or Callbacks())
+            return replace(profile_of(record), seed=seed)
         except Exception as error:
             note = f"Raised in the gate's run under seed {seed}. Try --modelhealth-seed={seed}."
             add_note(error, note)
             raise
-
-    def _add(self, findings: list[Finding], notes: list[Finding]) -> None:
-        def rank(finding: Finding) -> int:
-            ranks = {"structure": 0, "drift": 2}
-            return ranks.get(finding.kind, 3 if finding.kind in _SYMPTOMS_OF_DRIFT else 1)
-
-        context = self._health._context
-        verdict = context.verdict
-        together = (*verdict.findings, *findings)
-        ordered = tuple(sorted(together, key=rank)) if findings else together
-        context.verdict = Verdict(ordered, (*notes, *verdict.notes), verdict.skipped)
 
     def _refuse(self, status: str, message: str) -> None:
         self.refusal, self.result = message, self._result(status, message)
@@ -198,23 +255,43 @@ class Gate:
             runs=self._runs,
             changes=[],
             changes_left_out=0,
+            accepted=[],
         )
 
 
-class _Unheard:
-    """The hooks of a rerun. Users' checks and callbacks hear only of the test's own run."""
-
-    def __init__(self, hook: Any) -> None:
-        self._hook = hook
-
-    def __getattr__(self, name: str) -> Any:
-        is_needed = name.removeprefix("pytest_modelhealth_") in _NEEDED_TO_TRAIN
-        return getattr(self._hook, name) if is_needed else _NoListener()
+def _rank(finding: Finding) -> int:
+    ranks = {"structure": 0, "drift": 2}
+    return ranks.get(finding.kind, 3 if finding.kind in _SYMPTOMS_OF_DRIFT else 1)
 
 
-class _NoListener:
-    def __call__(self, **arguments: Any) -> list[Any]:
-        return []
+def _changes(old: Profile, new: Profile) -> list[str]:
+    """All that the gate would have failed or allowed."""
+    comparison, reason = Comparison(old, new), obstacle(old, new)
+    causes = (judge_structure if reason else judge)(comparison).causes
+    return [*filter(None, [reason]), *(headline(cause.finding()) for cause in causes)]
 
-    def get_hookimpls(self) -> list[Any]:
-        return []
+
+class _OldInitialisation(Callbacks):
+    """Gives parameters the size that they had in the baseline, where that size says enough."""
+
+    def __init__(self, causes: Sequence[Cause], differs_only_in_scale: bool) -> None:
+        self._shifts = [cause.shift for cause in causes if cause.shift]
+        self._differs_only_in_scale = differs_only_in_scale
+
+    def run_start(self, model: Any, options: Options) -> None:
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        for shift in self._shifts:
+            tensor = parameters.get(shift.subject)
+            if not (tensor is None or torch.nn.parameter.is_lazy(tensor)):
+                self._restore(tensor.data, shift)
+
+    def _restore(self, tensor: torch.Tensor, shift: Shift) -> None:
+        before, after = values_of(shift)
+        if tensor.numel() != shift.size:  # it was split or fused
+            return
+        if not before:
+            tensor.zero_()
+        elif after and (self._differs_only_in_scale or tensor.squeeze().ndim > 1):
+            tensor.mul_(before / after)
+        elif shift.before.spread * math.sqrt(shift.size) > _SPREAD_OF_NOISE:
+            tensor.normal_(std=before)

@@ -1,7 +1,9 @@
-"""The built-in loaders, backends and checks, registered as any third party's are."""
+"""The hooks of a run. Built-in loaders, backends and checks register as a third party's do."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -9,6 +11,16 @@ from typing import Any
 import pluggy
 
 from pytest_modelhealth import hookspecs
+from pytest_modelhealth.backends.callbacks import Callbacks
+from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+from pytest_modelhealth.dump.finding import Finding, Verdict
+from pytest_modelhealth.exam import running_test
+from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.spec.options import Options
+
+Review = Callable[
+    [DumpAnalyzer, Verdict], Verdict
+]  # adds to what the checks said, as the gate does
 
 ENTRY_POINTS = "pytest_modelhealth"
 # None of these imports a framework until it is handed one of that framework's models.
@@ -28,6 +40,97 @@ _BUILT_IN = (
 )
 
 
+@dataclass(frozen=True)
+class Hooks(Callbacks):
+    """The plugins that apply to a run, and after them what follows this run alone."""
+
+    relay: Any  # pluggy's
+    callbacks: tuple[Callbacks, ...] = ()
+    reviews: tuple[Review, ...] = ()
+    is_repeat: bool = False
+
+    @property
+    def needs_evaluation(self) -> bool:
+        return bool(
+            self.relay.pytest_modelhealth_evaluation_start.get_hookimpls()
+            or self.relay.pytest_modelhealth_evaluation_end.get_hookimpls()
+            or any(one.needs_evaluation for one in self.callbacks)
+        )
+
+    def run_start(self, model: Any, options: Options) -> None:
+        __tracebackhide__ = True
+        self._tell("run_start", model=model, options=options)
+
+    def step_start(self, model: Any, step: int) -> None:
+        __tracebackhide__ = True
+        self._tell("step_start", model=model, step=step)
+
+    def step_end(self, model: Any, step: int, loss: float | None) -> None:
+        __tracebackhide__ = True
+        self._tell("step_end", model=model, step=step, loss=loss)
+
+    def evaluation_start(self, model: Any) -> None:
+        __tracebackhide__ = True
+        self._tell("evaluation_start", model=model)
+
+    def evaluation_end(self, model: Any, prediction: Any) -> None:
+        __tracebackhide__ = True
+        self._tell("evaluation_end", model=model, prediction=prediction)
+
+    def check(self, dump: DumpAnalyzer) -> list[Finding]:
+        __tracebackhide__ = True
+        results = [] if self.is_repeat else self.relay.pytest_modelhealth_check(dump=dump)
+        return [one for found in results for one in found]
+
+    def review(self, dump: DumpAnalyzer, verdict: Verdict) -> Verdict:
+        __tracebackhide__ = True
+        for review in self.reviews:
+            verdict = review(dump, verdict)
+        return verdict
+
+    def run_end(self, health: Health) -> None:
+        __tracebackhide__ = True
+        if not self.is_repeat:
+            self.relay.pytest_modelhealth_run_end(health=health)
+
+    def _tell(self, event: str, **arguments: Any) -> None:
+        __tracebackhide__ = True
+        getattr(self.relay, f"pytest_modelhealth_{event}")(**arguments)
+        for one in self.callbacks:
+            getattr(one, event)(**arguments)
+
+    # BEGIN pluggy's spelling, for callers that do not use the methods above yet
+    def __getattr__(self, name: str) -> Any:
+        event = name.removeprefix("pytest_modelhealth_")
+        if event == name:
+            raise AttributeError(name)
+        if not hasattr(Hooks, event):
+            return getattr(self.relay, name)
+
+        def call(**arguments: Any) -> Any:
+            __tracebackhide__ = True
+            if health := arguments.get("health"):
+                health._context.verdict = self.review(health.dump, health._context.verdict)
+            return [getattr(self, event)(**arguments)]
+
+        vars(call)["get_hookimpls"] = lambda: self.needs_evaluation
+        return call
+
+    # END
+
+
+def current_hooks() -> Hooks:
+    """Those of the running test, or outside pytest those of installed packages."""
+    if test := running_test.current():
+        manager, relay = test
+        register_builtins(manager)
+        return Hooks(relay())
+    return Hooks(_own_manager().hook)
+
+
+standalone_hook = current_hooks  # its former name
+
+
 def register_builtins(manager: pluggy.PluginManager) -> None:
     """Add ours and those that other packages list under the `pytest_modelhealth` entry point."""
     names = [f"pytest_modelhealth.{name}" for name in _BUILT_IN]
@@ -39,9 +142,8 @@ def register_builtins(manager: pluggy.PluginManager) -> None:
 
 
 @cache
-def standalone_hook() -> Any:
-    """The hooks outside pytest, for `examine`, `record` and the command line."""
+def _own_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager("pytest")
     manager.add_hookspecs(hookspecs)
     register_builtins(manager)
-    return manager.hook
+    return manager

@@ -5,15 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Final, Literal
 
+from pytest_modelhealth.backends.callbacks import Callbacks
 from pytest_modelhealth.backends.live import LiveLayer, live_layers
 from pytest_modelhealth.backends.locations import Locator
-from pytest_modelhealth.exam.examine import run
+from pytest_modelhealth.exam.examine import repeat
 from pytest_modelhealth.exam.setting import Setting
-from pytest_modelhealth.exam.tapping import tapped
 from pytest_modelhealth.exam.tripwire import Line, Tripwire
 from pytest_modelhealth.spec.options import Options
 
@@ -31,10 +30,12 @@ def replay(options: Options, setting: Setting, moment: Moment, watch: Watch) -> 
     __tracebackhide__ = True
     with suppress(_Over), ExitStack() as stack:
         window = _Window(moment, watch, stack)
-        run(replace(options, checks=(), keep=None), tapped(replace(setting, dump_to=None), window))
+        repeat(options, setting, window)
 
 
-class _Window:
+class _Window(Callbacks):
+    needs_evaluation = True
+
     def __init__(self, moment: Moment, watch: Watch, stack: ExitStack) -> None:
         self._moment, self._watch, self._stack = moment, watch, stack
 

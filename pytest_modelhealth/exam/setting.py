@@ -3,15 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
+
+from pytest_modelhealth.backends.callbacks import Callbacks
+from pytest_modelhealth.exam.hooks import Hooks, Review
 
 
 @dataclass(frozen=True)
 class Setting:
-    hook: Any  # `item.ihook` under pytest, else `hooks.standalone_hook()`
+    hook: Hooks
     root: Path = field(default_factory=Path.cwd)  # relative paths start here
     defaults: Mapping[str, Any] = field(default_factory=dict)  # weaker than a config file
     missing_device: Literal["cpu", "skip", "fail"] = "cpu"
     dump_to: Path | None = None
+
+    def followed_by(self, callbacks: Callbacks) -> Setting:
+        return replace(self, hook=replace(self.hook, callbacks=(*self.hook.callbacks, callbacks)))
+
+    def reviewed_by(self, review: Review) -> Setting:
+        return replace(self, hook=replace(self.hook, reviews=(*self.hook.reviews, review)))
+
+    def repeated(self) -> Setting:
+        """For a further run of the same test. It trains as the first did, and is not judged."""
+        return replace(self, hook=Hooks(self.hook.relay, is_repeat=True), dump_to=None)

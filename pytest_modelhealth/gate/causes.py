@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
+from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.gate.shifts import Shift
 
 
@@ -20,17 +22,43 @@ class Row(NamedTuple):
     allowed: str = ""
 
 
+class Change(Enum):
+    """The sorts of cause, the most telling first. Each value is the hint that a finding shows."""
+
+    FROZEN = "requires_grad was changed, perhaps for an experiment."
+    SHARED = "one module stands in several places, as after [Block()] * n."
+    TIED = "an assignment such as head.weight = embedding.weight was added or lost."
+    CALLS = "a call was added or lost, as in a bad merge."
+    RESIZED = "a width, a kernel size or a vocabulary changed."
+    REMOVED = "a layer or a parameter was deleted, or is no longer registered."
+    ADDED = "a layer or a parameter was added."
+    INIT = "its initialisation changed."
+    RATE = "a learning rate or a parameter group changed."
+    INSIDE = "what this layer computes has changed."
+    BETWEEN = "a residual, an activation, a scale or a dropout between the two changed."
+    REORDERED = "the layers run in another order, or the data changed."
+    LOSS = "a term, a weight or the reduction of the loss changed."
+    BACKWARD = "a scale, a detach or a term of the loss changed what flows back to it."
+    BEHIND = "a scale or a detach around this layer changed what flows back past it."
+    STEP = "the optimizer, its schedule, weight decay or clipping changed."
+    LATER = "something that only training brings out has changed."
+
+
 @dataclass(eq=False)
 class Cause:
     kind: str  # "structure" or "drift"
     layer: str
     message: str
-    hint: str  # causes with the same hint are reported as one
+    change: Change  # causes of one sort are reported as one
     rows: list[Row] = field(default_factory=list)
     place: int | None = None  # in the running order, from where it changes the forward pass
     successor: str | None = None  # set where the change lies between `layer` and this one
     evidence: dict[str, float] = field(default_factory=dict)
+    shift: Shift | None = None  # the measure that showed it
     is_late: bool = False  # it shows only in the last step
+
+    def finding(self) -> Finding:
+        return Finding(self.kind, self.layer, message=self.message)
 
 
 def row_of(shift: Shift) -> Row:

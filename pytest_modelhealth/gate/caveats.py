@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import lineage, selects
 from pytest_modelhealth.errors import did_you_mean
+from pytest_modelhealth.gate.causes import Cause
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.profile import Profile
 from pytest_modelhealth.gate.shifts import Tolerance
@@ -28,6 +29,18 @@ def caveats(comparison: Comparison, tolerance: Tolerance) -> list[Finding]:
         where = f"{old.framework} on {old.device}", f"{new.framework} on {new.device}"
         notes.append(_note("the baseline is from {}, and this run from {}".format(*where)))
     return notes + _idle_globs(new, tolerance)
+
+
+def unjudged(comparison: Comparison, allowed: Sequence[Cause]) -> str:
+    """What a pass says nothing of, if anything."""
+    if unseeded := comparison.unseeded:
+        return f"the seed does not draw the {unseeded}, so only a large change would show"
+    if wide := [cause.layer for cause in allowed if cause.place is not None]:
+        return (
+            f"what the allowed change in {wide[0]} feeds, and the gradients, until the baseline "
+            "is updated"
+        )
+    return ""
 
 
 def fixed_weights_note(profile: Profile) -> list[Finding]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
+from copy import copy
 
 from pytest_modelhealth.gate.alignment import align, realign
 from pytest_modelhealth.gate.profile import Profile
@@ -74,6 +76,14 @@ class Comparison:
             abs(shift.change) + unknown * shift.spread < self._limits.of(shift, seeds)
             for shift in self._deciding
         )
+
+    def without(self, explained: Collection[Shift]) -> Comparison:
+        rest = copy(self)
+        rest.shifts, rest.moved, rest.resized = (
+            [shift for shift in shifts if shift not in explained]
+            for shifts in (self.shifts, self.moved, self.resized)
+        )
+        return rest
 
     def _weigh(self) -> None:
         self.shifts = shifts_of(self.old, self.new, self.alignment)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from itertools import pairwise
 
 from pytest_modelhealth.dump.names import common_ancestor
-from pytest_modelhealth.gate.causes import Cause, evidence_of, row_of, values_of
+from pytest_modelhealth.gate.causes import Cause, Change, evidence_of, row_of, values_of
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.measures import Phase
 from pytest_modelhealth.gate.profile import Layer
@@ -16,17 +16,6 @@ from pytest_modelhealth.gate.shifts import Shift
 _SUSPECT = 0.75
 # Under one seed and equal weights, a smaller change is rounding, and a larger one is telling.
 _ROUNDING, _TELLING = 0.004, 0.02
-
-_INIT = "its initialisation changed."
-_RATE = "a learning rate or a parameter group changed."
-_INSIDE = "what this layer computes has changed."
-_BETWEEN = "a residual, an activation, a scale or a dropout between the two changed."
-_REORDERED = "the layers run in another order, or the data changed."
-_LOSS = "a term, a weight or the reduction of the loss changed."
-_BACKWARD = "a scale, a detach or a term of the loss changed what flows back to it."
-_BEHIND = "a scale or a detach around this layer changed what flows back past it."
-_STEP = "the optimizer, its schedule, weight decay or clipping changed."
-_LATER = "something that only training brings out has changed."
 
 
 def drift_causes(comparison: Comparison, structural: list[Cause]) -> list[Cause]:
@@ -46,14 +35,14 @@ class _Tracer:
 
     def causes(self) -> list[Cause]:
         moved = self._moved
-        inits = [self._cause(s, _INIT, forward=True) for s in _worst_first(moved["init"])]
+        inits = [self._cause(s, Change.INIT, forward=True) for s in _worst_first(moved["init"])]
         first_step = [*moved["forward"], *moved["loss"], *_worst_first(moved["backward"])]
         known = [cause for cause in (*self._structural, *inits) if cause.place is not None]
         earliest = min(known, key=lambda cause: cause.place or 0, default=None)
         origins = []
         if first_step and (earliest is None or self._precedes(first_step[0], earliest)):
             origins.append(earliest := self._origin())
-        rates = self._of_optimizer(moved["rate"], _RATE)
+        rates = self._of_optimizer(moved["rate"], Change.RATE)
         later = _worst_first(moved["update"]) + _worst_first(moved["later"])
         found = [*inits, *origins, *rates]
         if later and not found and not self._structural:
@@ -67,12 +56,12 @@ class _Tracer:
     def _precedes(self, shift: Shift, cause: Cause) -> bool:
         return shift.measure.phase == "forward" and self._places[shift.layer] < (cause.place or 0)
 
-    def _cause(self, shift: Shift, hint: str, *, forward: bool = False) -> Cause:
+    def _cause(self, shift: Shift, change: Change, *, forward: bool = False) -> Cause:
         layer = shift.layer.name if shift.layer else "loss"
         part = shift.subject.removeprefix(layer).lstrip(".")
         what = f"{shift.measure.title} of its {part}" if part else shift.measure.title
-        cause = Cause("drift", layer, f"the {what} {_went(shift)}", hint, [row_of(shift)])
-        cause.place = self._places[shift.layer] if forward else None
+        cause = Cause("drift", layer, f"the {what} {_went(shift)}", change, [row_of(shift)])
+        cause.place, cause.shift = self._places[shift.layer] if forward else None, shift
         cause.evidence, cause.is_late = evidence_of(shift), shift.measure.phase == "later"
         return cause
 
@@ -90,10 +79,10 @@ class _Tracer:
         if shift is None:
             return self._of_backward()
         if shift.layer is None:
-            return self._cause(shift, _LOSS, forward=True)
+            return self._cause(shift, Change.LOSS, forward=True)
         if shift.key.startswith("input") or self._input_was_resized(shift.layer):
             return self._of_input(shift, shift.layer)
-        return self._cause(shift, _INSIDE, forward=True)
+        return self._cause(shift, Change.INSIDE, forward=True)
 
     def _first_to_differ(self, shifts: list[Shift]) -> Shift | None:
         """From the same weights and batch, the own seed shows the very spot."""
@@ -116,8 +105,8 @@ class _Tracer:
         ancestors = {new: olds for olds, news in self._comparison.alignment.layers for new in news}
         was_before = _predecessors(self._comparison.old.layers).get(ancestors[layer][0])
         if earlier is None or was_before not in ancestors.get(earlier, ()):
-            return self._cause(shift, _REORDERED, forward=True)
-        cause = self._cause(shift, _BETWEEN, forward=True)
+            return self._cause(shift, Change.REORDERED, forward=True)
+        cause = self._cause(shift, Change.BETWEEN, forward=True)
         cause.layer = earlier.name
         cause.message = f"after it, the {shift.measure.title} of {layer.name} {_went(shift)}"
         cause.successor = layer.name
@@ -126,14 +115,14 @@ class _Tracer:
     def _of_backward(self) -> Cause:
         """Where all gradients up to some layer have changed, the change lies just behind that."""
         worst = self._worst_gradient()
-        cause, ran = self._cause(worst, _BACKWARD, forward=True), self._first_gradients()
+        cause, ran = self._cause(worst, Change.BACKWARD, forward=True), self._first_gradients()
         changed = [shift for shift in ran if abs(shift.first_change or 0) > _ROUNDING]
         layers = list(dict.fromkeys(shift.layer for shift in ran))
         if worst.key != "reached" and len({shift.layer for shift in changed}) > 1:
             last = layers.index(changed[-1].layer)
             if changed[0].layer is layers[0] and (after := next(iter(layers[last + 1 :]), None)):
                 cause.message = f"before it, in {cause.layer} for one, {cause.message}"
-                cause.layer, cause.hint = after.name, _BEHIND
+                cause.layer, cause.change = after.name, Change.BEHIND
         return cause
 
     def _first_gradients(self) -> list[Shift]:
@@ -149,10 +138,10 @@ class _Tracer:
         lost = [shift for shift in moved if shift.key == "reached"]
         return lost[-1] if lost else _worst_first(moved)[0]
 
-    def _of_optimizer(self, shifts: list[Shift], hint: str) -> list[Cause]:
+    def _of_optimizer(self, shifts: list[Shift], change: Change) -> list[Cause]:
         if not shifts:
             return []
-        cause = self._cause(_worst_first(shifts)[0], hint)
+        cause = self._cause(_worst_first(shifts)[0], change)
         layers = {shift.layer.name for shift in shifts if shift.layer}
         if len(layers) > 1 and not common_ancestor(layers):
             cause.message = f"in {cause.layer} and {len(layers) - 1:,} more, {cause.message}"
@@ -162,7 +151,11 @@ class _Tracer:
 
     def _of_later_steps(self, shifts: list[Shift]) -> Cause:
         updates = self._moved["update"] or [s for s in shifts if s.key == "last_update"]
-        return self._of_optimizer(updates, _STEP)[0] if updates else self._cause(shifts[0], _LATER)
+        return (
+            self._of_optimizer(updates, Change.STEP)[0]
+            if updates
+            else self._cause(shifts[0], Change.LATER)
+        )
 
 
 def _worst_first(shifts: list[Shift]) -> list[Shift]:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_modelhealth.checks.waivers import Waiver, apply_waivers
 from pytest_modelhealth.dump.finding import Finding
+from pytest_modelhealth.dump.records import Node
 from pytest_modelhealth.gate.causes import Cause
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.drift import drift_causes
 from pytest_modelhealth.gate.profile import SEEDS, Profile
-from pytest_modelhealth.gate.shifts import Tolerance
+from pytest_modelhealth.gate.shifts import Shift, Tolerance
 from pytest_modelhealth.gate.structure import structural_causes
+from pytest_modelhealth.gate.symptoms import Symptoms
 
 Run = Callable[[int], Profile]  # the profile of the current code under one seed
+Flow = Callable[[], Mapping[str, Node]]  # its nodes with their inputs, which may cost a pass
 
 _SEEDS_BETWEEN_LOOKS = 4
 _SEEDS_TO_SHOW_NO_EFFECT = 4
@@ -24,7 +27,7 @@ _SEEDS_TO_SHOW_NO_EFFECT = 4
 class Judgement:
     comparison: Comparison
     causes: list[Cause]  # those that stand, culprit first
-    notes: list[Finding]
+    allowed: list[Cause]
 
 
 def further_seeds(profile: Profile, total: int) -> Iterator[int]:
@@ -47,6 +50,7 @@ def judge_with_reruns(
     run: Run,
     tolerance: Tolerance = None,
     waivers: Sequence[Waiver] = (),
+    flow: Flow = dict,
 ) -> Judgement:
     """`current` is one run under the baseline's own seed. It takes in each further run."""
     comparison = Comparison(baseline, current, tolerance)
@@ -60,22 +64,43 @@ def judge_with_reruns(
             # Stopping early can only pass a model, so it adds no false failure.
             if comparison.is_settled(baseline.seeds):
                 break
-    return judge(comparison, waivers)
+    return judge(comparison, waivers, flow)
 
 
 def judge_structure(comparison: Comparison, waivers: Sequence[Waiver] = ()) -> Judgement:
     """What one run can settle."""
-    return _waive(comparison, structural_causes(comparison, with_calls=False), waivers)
+    return Judgement(comparison, *_split(structural_causes(comparison, with_calls=False), waivers))
 
 
-def judge(comparison: Comparison, waivers: Sequence[Waiver] = ()) -> Judgement:
-    structural = structural_causes(comparison, with_calls=True)
-    return _waive(comparison, structural + drift_causes(comparison, structural), waivers)
+def judge(comparison: Comparison, waivers: Sequence[Waiver] = (), flow: Flow = dict) -> Judgement:
+    """What an allowed cause can have moved is set aside, and the rest is traced again."""
+
+    def structural() -> tuple[list[Cause], list[Cause]]:
+        return _split(structural_causes(comparison, with_calls=True), waivers)
+
+    def is_allowed(layer: str) -> bool:
+        return not apply_waivers([Finding("drift", layer)], waivers)[0]
+
+    standing, fresh = structural()
+    allowed: list[Cause] = []
+    explained: set[Shift] = set()
+    while True:
+        if fresh:
+            symptoms = Symptoms(comparison, flow())
+            explained.update(*(symptoms.of(cause, is_allowed) for cause in fresh))
+            allowed += fresh
+        drift, fresh = _split(drift_causes(comparison.without(explained), standing), waivers)
+        if not fresh:
+            return Judgement(comparison, standing + drift, allowed)
+        standing = structural()[0]  # the tracing has added rows to them
 
 
-def _waive(comparison: Comparison, causes: list[Cause], waivers: Sequence[Waiver]) -> Judgement:
-    findings = [Finding(cause.kind, cause.layer, message=cause.message) for cause in causes]
-    standing, notes = apply_waivers(findings, waivers)
-    kept = set(map(id, standing))
-    pairs = zip(causes, findings, strict=True)
-    return Judgement(comparison, [cause for cause, one in pairs if id(one) in kept], notes)
+def waiver_notes(allowed: Sequence[Cause], waivers: Sequence[Waiver]) -> list[Finding]:
+    """One for each allowed cause, and one for each waiver that was not needed."""
+    return apply_waivers([cause.finding() for cause in allowed], waivers)[1]
+
+
+def _split(causes: list[Cause], waivers: Sequence[Waiver]) -> tuple[list[Cause], list[Cause]]:
+    """Those that stand, and those that are allowed."""
+    standing = [cause for cause in causes if apply_waivers([cause.finding()], waivers)[0]]
+    return standing, [cause for cause in causes if cause not in standing]

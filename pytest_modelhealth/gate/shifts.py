@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from statistics import NormalDist
 
-from pytest_modelhealth.dump.names import lineage, selects
+from pytest_modelhealth.dump.names import covers
 from pytest_modelhealth.gate.alignment import Alignment
 from pytest_modelhealth.gate.measures import MEASURES, Band, Measure, pooled
 from pytest_modelhealth.gate.profile import Layer, Profile, Weight
@@ -116,9 +116,8 @@ class Limits:
             return 1.0
         if not isinstance(self._tolerance, Mapping):
             return self._tolerance
-        paths = list(lineage(shift.subject))
         given = self._tolerance.items()
-        return max((x for glob, x in given if any(selects(glob, p) for p in paths)), default=1.0)
+        return max((x for glob, x in given if covers(glob, shift.subject)), default=1.0)
 
 
 @lru_cache(maxsize=256)

@@ -5,18 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from pytest_modelhealth.gate.causes import Cause, Row, evidence_of, row_of, values_of
+from pytest_modelhealth.gate.causes import Cause, Change, Row, evidence_of, row_of, values_of
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.profile import Layer, Profile, Weight
-
-_FROZEN = "requires_grad was changed, perhaps for an experiment."
-_SHARED = "one module stands in several places, as after [Block()] * n."
-_TIED = "an assignment such as head.weight = embedding.weight was added or lost."
-_RESIZED = "a width, a kernel size or a vocabulary changed."
-_REMOVED = "a layer or a parameter was deleted, or is no longer registered."
-_ADDED = "a layer or a parameter was added."
-_CALLS = "a call was added or lost, as in a bad merge."
-_ORDER = (_FROZEN, _SHARED, _TIED, _CALLS, _RESIZED, _REMOVED, _ADDED)
 
 
 def structural_causes(comparison: Comparison, *, with_calls: bool) -> list[Cause]:
@@ -24,7 +15,7 @@ def structural_causes(comparison: Comparison, *, with_calls: bool) -> list[Cause
     causes = [*_frozen(comparison), *_Inventory(comparison).causes()]
     if with_calls:
         causes += _calls(comparison)
-    return sorted(causes, key=lambda cause: _ORDER.index(cause.hint))
+    return sorted(causes, key=lambda cause: list(Change).index(cause.change))
 
 
 def _frozen(comparison: Comparison) -> Iterator[Cause]:
@@ -36,7 +27,7 @@ def _frozen(comparison: Comparison) -> Iterator[Cause]:
     for layer in comparison.new.layers:
         if rows := [Row(w.name, "state", *states[w]) for w in layer.weights if w in states]:
             message = f"it was {rows[0].before} and is now {rows[0].after}"
-            yield Cause("structure", layer.name, message, _FROZEN, rows)
+            yield Cause("structure", layer.name, message, Change.FROZEN, rows)
 
 
 def _state(weights: list[Weight]) -> str:
@@ -53,7 +44,7 @@ def _calls(comparison: Comparison) -> Iterator[Cause]:
             rows = [row_of(shift)._replace(allowed="")]
             # A layer that no longer runs has no place of its own in the order.
             place = places[shift.layer] if after else 0
-            cause = Cause("structure", shift.subject, message, _CALLS, rows, place)
+            cause = Cause("structure", shift.subject, message, Change.CALLS, rows, place)
             cause.evidence = evidence_of(shift)
             yield cause
 
@@ -91,25 +82,29 @@ class _Inventory:
         now = self._new_layers.get(layer.name)
         if resized := [row for row in rows if row.layer in self._added]:
             message = f"its shape went from {resized[0].before} to {resized[0].after}"
-            return Cause("structure", layer.name, message, _RESIZED, rows)
+            return Cause("structure", layer.name, message, Change.RESIZED, rows)
         if original := self._originals.get(layer.name):
             rows = [Row(layer.name, "module", "its own", original)]
             message = f"it is now the same module as {original}"
-            return Cause("structure", layer.name, message, _SHARED, rows)
+            return Cause("structure", layer.name, message, Change.SHARED, rows)
         if now and now.shares and not layer.shares:
             rows = [Row(weights[0].name, "tied to", "nothing", now.shares[0])]
-            return Cause("structure", layer.name, f"it is now tied to {now.shares[0]}", _TIED, rows)
+            return Cause(
+                "structure", layer.name, f"it is now tied to {now.shares[0]}", Change.TIED, rows
+            )
         message = f"{_what(layer, weights)} was removed"
-        return Cause("structure", layer.name, message, _REMOVED, rows)
+        return Cause("structure", layer.name, message, Change.REMOVED, rows)
 
     def _gain(self, layer: Layer, weights: list[Weight]) -> Cause:
         earlier = self._old_layers.get(layer.name)
         if earlier and earlier.shares and not layer.shares:
             rows = [Row(weights[0].name, "tied to", earlier.shares[0], "nothing")]
             message = f"it is no longer tied to {earlier.shares[0]}"
-            return Cause("structure", layer.name, message, _TIED, rows)
+            return Cause("structure", layer.name, message, Change.TIED, rows)
         rows = [Row(weight.name, "shape", _shape(None), _shape(weight)) for weight in weights]
-        return Cause("structure", layer.name, f"{_what(layer, weights)} was added", _ADDED, rows)
+        return Cause(
+            "structure", layer.name, f"{_what(layer, weights)} was added", Change.ADDED, rows
+        )
 
 
 def _by_layer(profile: Profile, weights: list[Weight]) -> Iterator[tuple[Layer, list[Weight]]]:

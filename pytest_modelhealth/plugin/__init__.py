@@ -9,12 +9,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Generator
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_modelhealth import hookspecs
+from pytest_modelhealth.exam.running_test import running
 from pytest_modelhealth.plugin import collection, flags
 from pytest_modelhealth.plugin.summary import Summary
 
@@ -28,7 +28,6 @@ _HITS = "pytest_modelhealth.dump.hits"  # until it is imported, there are no hit
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
-    _forget_dropped_modules()
     pluginmanager.add_hookspecs(hookspecs)
 
 
@@ -93,7 +92,8 @@ def pytest_pycollect_makeitem(
 def pytest_make_collect_report(
     collector: pytest.Collector,
 ) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
-    report = yield
+    with running(collector.config.pluginmanager, lambda: collector.ihook):
+        report = yield
     if excinfo := getattr(getattr(report, "call", None), "excinfo", None):
         from pytest_modelhealth.errors import ModelHealthError
 
@@ -104,10 +104,14 @@ def pytest_make_collect_report(
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    with running(item.config.pluginmanager, lambda: item.ihook):
+        return (yield)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.config.pluginmanager.has_plugin("pytester"):
-        _forget_dropped_modules()
     # A mark can also arrive late: from a fixture's param, or from another plugin.
     if isinstance(item, pytest.Function) and collection.is_marked(item):
         item.fixturenames = list(dict.fromkeys([*item.fixturenames, _FIXTURE]))
@@ -123,6 +127,14 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     yield
     if _EXAMINATION in item.stash:
         item.stash[_EXAMINATION].enforce()
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_teardown(item: pytest.Item) -> Generator[None, None, None]:
+    __tracebackhide__ = True
+    yield
+    if _EXAMINATION in item.stash:
+        item.stash[_EXAMINATION].finish()
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
@@ -144,8 +156,7 @@ def pytest_runtest_makereport(
 
         if report.failed and call.excinfo and call.when != "teardown":
             explain(report, item, call.excinfo, examination.explanation())
-        if call.when == "call" and examination.result:
-            vars(report).update(modelhealth=examination.result, modelhealth_plots=examination.plots)
+        examination.attach(report)
         if call.when == "teardown":
             del item.stash[_EXAMINATION]  # items live to the end of the session; models must not
     return report
@@ -193,20 +204,6 @@ def health(_modelhealth_examination: Examination) -> Health:
     from pytest_modelhealth.plugin.examination import DeferredHealth
 
     return DeferredHealth(_modelhealth_examination)
-
-
-def _forget_dropped_modules(package: str = "pytest_modelhealth") -> None:
-    """pytester takes modules out of `sys.modules`, but leaves them on their package.
-
-    Later imports would then mix old and new copies, whose classes do not recognise each other.
-    """
-    namespace = vars(sys.modules[package])
-    for name, value in list(namespace.items()):
-        if isinstance(value, ModuleType) and value.__name__ == f"{package}.{name}":
-            if sys.modules.get(value.__name__) is not value:
-                del namespace[name]
-            elif hasattr(value, "__path__"):
-                _forget_dropped_modules(value.__name__)
 
 
 def _begin(item: pytest.Item, from_fixtures: dict[str, Any]) -> Examination:

@@ -5,20 +5,25 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pytest
+from torch import nn
 
+from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+from pytest_modelhealth.dump.finding import Verdict
+from pytest_modelhealth.dump.ranks import whole
 from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
 from pytest_modelhealth.exam.debugging import Debugger
 from pytest_modelhealth.exam.examine import resolve, run
 from pytest_modelhealth.exam.gating import Gate
-from pytest_modelhealth.exam.hooks import register_builtins
+from pytest_modelhealth.exam.hooks import current_hooks
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.filenames import file_name_of
 from pytest_modelhealth.health.health import Health
-from pytest_modelhealth.plugin import flags, garbage, stops
+from pytest_modelhealth.plugin import flags, garbage, private, stops
 from pytest_modelhealth.plugin.failures import FindingsError
 from pytest_modelhealth.plugin.gating import Progress, baseline_of
 from pytest_modelhealth.plugin.marker import marked_options
@@ -26,7 +31,7 @@ from pytest_modelhealth.report.findings import headline
 from pytest_modelhealth.report.plot_data import PlotData, plot_data
 from pytest_modelhealth.report.result import Result, parameters_of, result_of
 from pytest_modelhealth.report.style import Style
-from pytest_modelhealth.spec.options import merged
+from pytest_modelhealth.spec.options import Options, merged
 
 
 class Examination:
@@ -38,8 +43,12 @@ class Examination:
         self._health: Health | None = None
         self._error: BaseException | None = None
         self._gate: Gate | None = None
-        self.result: Result | None = None
-        self.plots: PlotData | None = None
+        self._result: Result | None = None
+        self._plots: PlotData | None = None
+        self._reports: list[pytest.TestReport] = []  # of the call, after those of its subtests
+        self._has_failed = False
+        self._updates = bool(item.config.getoption("modelhealth_update"))
+        self._style = Style(complete=item.config.get_verbosity() >= 2, see_all="-vv shows all")
 
     def health(self) -> Health:
         """The finished run. Only the first call makes it."""
@@ -56,16 +65,32 @@ class Examination:
         return self._health
 
     def enforce(self) -> None:
-        """The body has passed."""
+        """The body has raised nothing."""
         health, gate = self.health(), self._gate
         if gate and gate.refusal:
             raise ModelHealthError(gate.refusal)
         if health.findings:
             raise FindingsError(self.explanation())
-        if gate and self._item.config.getoption("modelhealth_update"):
-            with Progress(self._item, health) as progress:
-                gate.update(progress)
-            self._note_result(health)
+        if gate and self._updates and not self._has_failed:
+            with Progress(self._item, health._record) as progress:
+                gate.measure(progress)  # now, while the fixtures that the runs need are alive
+
+    def finish(self) -> None:
+        """The teardown has passed. Only now is it known whether the test did."""
+        # unittest and subtests fail without raising, and other plugins may change a report later.
+        has_passed = not self._has_failed and all(report.passed for report in self._reports[-1:])
+        if self._gate and self._health and self._updates and has_passed:
+            self._note_result(self._health, self._gate.update(self._health._context.verdict))
+
+    def attach(self, report: pytest.TestReport) -> None:
+        """Put the result on a report, by which it reaches the summary from any xdist worker."""
+        self._has_failed |= report.failed
+        if report.when == "call":
+            self._reports.append(report)
+            if self._result:
+                vars(report).update(modelhealth=self._result, modelhealth_plots=self._plots)
+        elif report.when == "teardown" and self._result and self._updates:
+            vars(report)["modelhealth_updated"] = self._result
 
     def explanation(self) -> str:
         """What any failure of this test should show."""
@@ -76,73 +101,72 @@ class Examination:
     def _run(self) -> Health:
         config = self._item.config
         garbage.collect_if_due(config)
-        register_builtins(config.pluginmanager)
         setting = Setting(
-            hook=self._item.ihook,
+            hook=current_hooks(),
             root=config.rootpath,
             defaults=flags.ini_defaults(config),
             missing_device=flags.missing_device(config),
             dump_to=self._folder("dump"),
         )
         try:
-            options = resolve(self._given(), setting)
+            options = resolve(self._levels(), setting)
         except MissingDeviceError as error:
             if setting.missing_device == "skip":
-                raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+                raise private.skip_at_test(str(error)) from None
             raise
         self._seed = options.seed
-        self._debugger = stops.debugger_for(config, options, setting)
-        health = self._debugger.run() if self._debugger else run(options, setting)
         if config.getoption("modelhealth"):
-            self._gate = Gate(baseline_of(self._item), health, options, setting)
-        return health
+            setting = setting.reviewed_by(partial(self._gated, options, setting))
+        self._debugger = stops.debugger_for(config, options, setting)
+        return self._debugger.run() if self._debugger else run(options, setting)
+
+    def _gated(
+        self, options: Options, setting: Setting, dump: DumpAnalyzer, verdict: Verdict
+    ) -> Verdict:
+        """Part of the run, so that `run_end`, the body and the summary see the same findings."""
+        record = whole(dump)
+        self._gate = Gate(baseline_of(self._item), record, options, setting, self._style)
+        if self._updates:
+            return verdict
+        with Progress(self._item, record) as progress:
+            return self._gate.check(verdict, progress)
 
     def _conclude(self, health: Health) -> Health:
-        """The one place where a finished run becomes the test's verdict and its result.
-
-        It comes before the body, so the body, the failure and the summary see the same findings.
-        """
         context = health._context
-        context.reproduce = self._command()
-        complete = self._item.config.get_verbosity() >= 2
-        context.style = Style(complete=complete, see_all="-vv shows all")
+        context.reproduce, context.style = self._command(), self._style
         if folder := self._folder("tensorboard"):
             from pytest_modelhealth.report.tensorboard import write_tensorboard
 
             write_tensorboard(health.dump, folder)
-        if self._gate and not self._item.config.getoption("modelhealth_update"):
-            with Progress(self._item, health) as progress:
-                self._gate.check(progress)
-            if self._gate.result["changes"]:
-                context.reproduce += " --modelhealth"
-                context.accept = shlex.join(["pytest", self._test(), "--modelhealth-update"])
-        self._note_result(health)
+        if self._gate and self._gate.result["changes"]:
+            context.reproduce += " --modelhealth"
+            context.accept = shlex.join(["pytest", self._test(), "--modelhealth-update"])
+        self._note_result(health, context.verdict)
         self._add_to_reports(health)
         garbage.leave(self._item.config, parameters_of(health._record))
         return health
 
-    def _note_result(self, health: Health) -> None:
-        self.result = result_of(health._record, health._context.verdict)
-        self.result["gate"] = self._gate.result if self._gate else None
+    def _note_result(self, health: Health, verdict: Verdict) -> None:
+        self._result = result_of(health._record, verdict, self._gate.result if self._gate else None)
 
     def _add_to_reports(self, health: Health) -> None:
         for finding in health.findings:  # for --junitxml
             self._item.user_properties.append(("modelhealth", headline(finding)))
         if any(path.suffix.lower() == ".html" for path in flags.reports(self._item.config)):
             comparison = self._gate.comparison if self._gate else None
-            self.plots = plot_data(health._record, comparison, [x.layer for x in health.findings])
+            self._plots = plot_data(health._record, comparison, [x.layer for x in health.findings])
 
-    def _given(self) -> dict[str, Any]:
+    def _levels(self) -> list[Mapping[str, Any]]:
+        """The options of each mark and of the flags, then each that fills a gap in those."""
         config = self._item.config
-        given = merged(*marked_options(self._item), flags.command_line(config))
-        if given.get("train") is not None:  # the user's own code brings the model and the data
-            return given
-        for name, value in self._from_fixtures.items():
-            if given.get(name) is None and value is not None:
-                given[name] = value
-        if given.get("model") is None:
-            given["model"] = flags.ini(config, "config") or None
-        return given
+        levels = [*marked_options(self._item), flags.command_line(config)]
+        given, defaults = merged(*levels), dict(self._from_fixtures)
+        if given.get("train") is not None and isinstance(defaults.get("model"), nn.Module):
+            del defaults["model"]  # it would be taken for the one that the code trains
+        if defaults.get("model") is None:
+            defaults["model"] = flags.ini(config, "config") or None
+        gaps = {k: v for k, v in defaults.items() if v is not None and given.get(k) is None}
+        return [*levels, gaps]
 
     def _folder(self, flag: str) -> Path | None:
         parent = flags.folder(self._item.config, flag)

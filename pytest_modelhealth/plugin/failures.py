@@ -9,10 +9,14 @@ from typing import Any
 
 import pytest
 
-# pytest has no public way to build a failure that --tb, --junitxml and xdist all understand.
-from _pytest._code.code import ExceptionChainRepr, ReprEntry, ReprFileLocation, ReprTraceback
-
 from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.plugin.private import (
+    ExceptionChainRepr,
+    ReprEntry,
+    ReprFileLocation,
+    ReprTraceback,
+    links_of,
+)
 
 _MACHINERY = {"pytest_modelhealth", "_pytest", "pluggy", "importlib", "contextlib", "functools"}
 _MODULE_CALL = "torch.nn.modules.module"
@@ -83,7 +87,7 @@ def _without_our_frames(excinfo: pytest.ExceptionInfo[BaseException]) -> None:
     if _is_users(last.frame.raw) or last.name in _RELAYS or last.ishidden(excinfo):
         # A chain of its own, because pytest follows the links again when it cuts a traceback.
         kept = None
-        for link in reversed([entry._rawentry for entry in excinfo.traceback]):
+        for link in reversed(links_of(excinfo)):
             if _is_users(link.tb_frame):
                 kept = TracebackType(kept, link.tb_frame, link.tb_lasti, link.tb_lineno)
         if kept:

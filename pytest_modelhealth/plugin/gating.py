@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import nullcontext
-from pathlib import Path
 
 import pytest
 
+from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.exam.gating import Baseline
 from pytest_modelhealth.gate.folders import baseline_path
 from pytest_modelhealth.gate.profile import SEEDS
-from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.plugin import garbage
-from pytest_modelhealth.plugin.orphans import name_beside_file
+from pytest_modelhealth.plugin.orphans import moved_baselines, name_beside_file, shown
 from pytest_modelhealth.report.result import parameters_of
 from pytest_modelhealth.report.style import Style
 
@@ -21,14 +19,15 @@ from pytest_modelhealth.report.style import Style
 def baseline_of(item: pytest.Item) -> Baseline:
     test = name_beside_file(item)
     path = baseline_path(item.path.parent, test)
-    return Baseline(path, test, Path(os.path.relpath(path, item.config.rootpath)).as_posix())
+    orphans = [] if path.exists() else moved_baselines(item.config, test)
+    return Baseline(path, test, shown(path, item.config), orphans)
 
 
 class Progress:
     """Hears of each rerun, and counts them on one line of the terminal."""
 
-    def __init__(self, item: pytest.Item, health: Health) -> None:
-        self._item, self._parameters = item, parameters_of(health._record)
+    def __init__(self, item: pytest.Item, record: Record) -> None:
+        self._item, self._parameters = item, parameters_of(record)
         self._announced = False
 
     def __enter__(self) -> Progress:

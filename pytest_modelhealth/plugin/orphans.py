@@ -1,9 +1,11 @@
-"""Baselines whose test is gone: listed by the gate, and removed by an update of the whole suite."""
+"""Baselines whose test is gone: listed by the gate, and removed by an update of their folder."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Generator, Iterator
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +14,9 @@ import pytest
 from pytest_modelhealth.plugin import flags
 
 if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
+    from pytest_modelhealth.plugin.private import TerminalReporter
 
+_BASELINES = pytest.StashKey[list[tuple[Path, str, str]]]()  # each with its test and its presence
 _NARROWING = (
     "keyword",
     "markexpr",
@@ -35,8 +38,37 @@ def name_beside_file(item: pytest.Item) -> str:
     return "::".join([item.path.name, *(node.name for node in inside)])
 
 
+def shown(path: Path, config: pytest.Config) -> str:
+    return Path(os.path.relpath(path, config.rootpath)).as_posix()
+
+
+def moved_baselines(config: pytest.Config, test: str) -> list[str]:
+    """The project's baselines that have lost their test, those of a namesake of `test` first.
+
+    Files say so, whichever part of the suite runs, and in whichever worker.
+    """
+    from pytest_modelhealth.gate.folders import baselines_beside, presence, walk
+
+    if _BASELINES not in config.stash:
+        config.stash[_BASELINES] = [
+            (path, owner, presence(folder, owner))
+            for folder, _ in walk(config.rootpath, config.getini("norecursedirs"))
+            for path, owner in baselines_beside(folder)
+        ]
+    found = [
+        (_in_file(owner) != _in_file(test), shown(path, config))
+        for path, owner, state in config.stash[_BASELINES]
+        if state == "gone" or (state == "unwritten" and _in_file(owner) == _in_file(test))
+    ]
+    return [path for _, path in sorted(found)]
+
+
+def _in_file(test: str) -> str:
+    return test.partition("::")[2]
+
+
 class Claims:
-    """Runs where the tests run. A test claims its baseline unless it passes with no model."""
+    """Runs where the tests run. Each test says which baseline is its own."""
 
     def __init__(self) -> None:
         self._some_deselected = False
@@ -50,10 +82,10 @@ class Claims:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.when == "call" or (report.when == "setup" and not report.passed):
-            claims = not report.passed or hasattr(report, "modelhealth")
             vars(report)["modelhealth_claim"] = {
                 "file": str(item.path),
-                "test": name_beside_file(item) if claims else None,
+                "test": name_beside_file(item),
+                "has_model": hasattr(report, "modelhealth_test"),
                 "among_all": not self._some_deselected,
             }
         return report
@@ -64,8 +96,7 @@ class Orphans:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._claims: set[tuple[Path, str]] = set()
-        self._files: set[Path] = set()
+        self._ran: dict[tuple[Path, str], bool] = {}  # by folder and test: whether it has a model
         self._finished: set[str] = set()
         self._with_skips: set[Path] = set()  # folders
         self._ran_all = True
@@ -79,11 +110,9 @@ class Orphans:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if claim := getattr(report, "modelhealth_claim", None):
             file = Path(claim["file"])
-            self._files.add(file)
             self._finished.add(report.nodeid)
             self._ran_all &= claim["among_all"]
-            if claim["test"]:
-                self._claims.add((file.parent, claim["test"]))
+            self._ran[file.parent, claim["test"]] = claim["has_model"]
             if report.skipped and not hasattr(report, "wasxfail"):
                 self._with_skips.add(file.parent)
 
@@ -96,7 +125,12 @@ class Orphans:
             and not any(self._config.getoption(name, None) for name in _NARROWING)
             and not any("::" in argument for argument in self._config.args)
         )
-        self._lines = [self._settle(path, test) for path, test in self._orphans()]
+        unclaimed = list(self._unclaimed())
+        self._lines = [line for one in unclaimed if (line := self._settle(*one))]
+        if not self._config.getoption("modelhealth_update") and exitstatus == pytest.ExitCode.OK:
+            for line in self._moved_cases(unclaimed):
+                self._lines.append(line)
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
@@ -113,43 +147,77 @@ class Orphans:
         start = self._config.invocation_params.dir if named else self._config.rootpath
         return [path.resolve() for one in self._config.args if (path := start / one).is_dir()]
 
-    def _orphans(self) -> Iterator[tuple[Path, str]]:
-        from pytest_modelhealth.gate.folders import FOLDER, baseline_path, folders_under, unclaimed
+    def _walk(self, root: Path) -> Iterator[tuple[Path, list[str]]]:
+        from pytest_modelhealth.gate.folders import walk
 
-        skipped = self._config.getini("norecursedirs")
-        folders = {file.parent / FOLDER for file in self._files}
+        return walk(root, self._config.getini("norecursedirs"))
+
+    def _unclaimed(self) -> Iterator[tuple[Path, str]]:
+        from pytest_modelhealth.gate.folders import baseline_path, baselines_beside
+
+        folders = {folder for folder, _ in self._ran}
         known = {folder.resolve() for folder in folders}
-        found = (folder for root in self._roots() for folder in folders_under(root, skipped))
-        claimed = {baseline_path(beside, test) for beside, test in self._claims}
-        for folder in sorted(folders | {one for one in found if one not in known}):
-            for path, test in unclaimed(folder, claimed):
-                if self._is_gone(folder.parent, test):
-                    yield path, test
+        found = {folder for root in self._roots() for folder, _ in self._walk(root)} - known
+        claimed = {baseline_path(*one) for one, has_model in self._ran.items() if has_model}
+        for folder in sorted(folders | found):
+            yield from baselines_beside(folder, but=claimed)
 
-    def _is_gone(self, beside: Path, test: str) -> bool:
-        name, _, inside = test.partition("::")
-        file = beside / name
-        if file in self._files:
-            return self._ran_all
-        if not file.is_file():
-            return True
-        # The file gave no test to this run, perhaps only because it was ignored or skipped.
-        function = inside.partition("[")[0].rpartition("::")[2]
-        is_absent = file.suffix == ".py" and function.encode() not in file.read_bytes()
-        return is_absent and self._is_complete(beside)
+    def _without_baseline(self) -> Iterator[tuple[Path, str]]:
+        from pytest_modelhealth.gate.folders import baseline_path
+
+        ran = (one for one, has_model in self._ran.items() if has_model)
+        return (one for one in sorted(ran) if not baseline_path(*one).exists())
+
+    def _moved_cases(self, unclaimed: list[tuple[Path, str]]) -> Iterator[str]:
+        """That a computed case has left its folder shows only once all of that folder has run."""
+        left = {
+            _in_file(test): path for path, test in unclaimed if self._is_complete(path.parents[1])
+        }
+        for folder, test in self._without_baseline():
+            if path := left.get(_in_file(test)):
+                yield (
+                    f"--modelhealth fails this run: {shown(folder, self._config)}/{test} has no "
+                    f"baseline, and {shown(path, self._config)} had no test. If the test was "
+                    "moved, run --modelhealth-update and delete that file."
+                )
+
+    def _heirs(self, test: str) -> Iterator[Path]:
+        """The files of tests with no baseline, which this one may have been moved to."""
+        from pytest_modelhealth.gate.folders import baseline_path, presence
+
+        for folder, name in self._without_baseline():
+            yield folder / name.partition("::")[0]
+        own_file, _, inside = test.partition("::")
+        patterns = self._config.getini("python_files") if own_file.endswith(".py") else [own_file]
+        for folder, files in self._walk(self._config.rootpath):
+            for file in (name for name in files if any(fnmatch(name, one) for one in patterns)):
+                name = f"{file}::{inside}"
+                is_settled = (folder, name) in self._ran or baseline_path(folder, name).exists()
+                if not is_settled and presence(folder, name) == "written":
+                    yield folder / file
 
     def _is_complete(self, beside: Path) -> bool:
         is_covered = any(beside.resolve().is_relative_to(root) for root in self._roots())
         return self._ran_all and is_covered and beside not in self._with_skips
 
-    def _settle(self, path: Path, test: str) -> str:
-        root, beside = self._config.rootpath, path.parent.parent
-        shown = (path.relative_to(root) if path.is_relative_to(root) else path).as_posix()
-        if self._is_complete(beside) and self._config.getoption("modelhealth_update"):
+    def _settle(self, path: Path, test: str) -> str | None:
+        from pytest_modelhealth.gate.folders import presence
+
+        beside = path.parent.parent
+        which, is_complete = f"{shown(path, self._config)} (of {test})", self._is_complete(beside)
+        if presence(beside, test) != "gone":
+            unused = f"Unused baseline {which}. Its test may still exist. If not, delete the file."
+            return unused if is_complete else None
+        if is_complete and self._config.getoption("modelhealth_update"):
+            if heir := next(self._heirs(test), None):
+                return (
+                    f"Kept the orphan baseline {which}: its test may now be one in "
+                    f"{shown(heir, self._config)} that has no baseline. If not, delete the file."
+                )
             with suppress(OSError):
                 path.unlink()
-                return f"Removed the orphan baseline {shown} (of {test})."
+                return f"Removed the orphan baseline {which}."
         return (
-            f"Orphan baseline {shown} (of {test}). --modelhealth-update removes it, in a run of "
-            "its whole folder with no test left out or skipped."
+            f"Orphan baseline {which}. --modelhealth-update removes it, in a run of its whole "
+            "folder with no test left out or skipped."
         )

@@ -12,10 +12,10 @@ from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.files import cannot_write, write_atomically
 from pytest_modelhealth.plugin import flags
 from pytest_modelhealth.plugin.summary import outcome_of
+from pytest_modelhealth.redaction import redact
 
 if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
-
+    from pytest_modelhealth.plugin.private import TerminalReporter
     from pytest_modelhealth.report.entries import Entry
 
 _LONGEST_ERROR = 4000
@@ -29,6 +29,8 @@ class Reports:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         result = getattr(report, "modelhealth", None)
+        if report.nodeid in self._entries and hasattr(report, "modelhealth_updated"):
+            self._entries[report.nodeid].result = report.modelhealth_updated
         if not hasattr(report, "modelhealth_test") or (report.when != "call" and report.passed):
             return
         from pytest_modelhealth.report.entries import Entry
@@ -38,7 +40,7 @@ class Reports:
         entry = entry or Entry(report.nodeid, "", f"{file}:{(line or 0) + 1}", result=result)
         entry.plots = entry.plots or getattr(report, "modelhealth_plots", None)
         entry.outcome = "error" if report.failed and report.when != "call" else outcome_of(report)
-        entry.error = _error_of(report)[:_LONGEST_ERROR]
+        entry.error = redact(_error_of(report))[:_LONGEST_ERROR]
         self._entries[report.nodeid] = entry
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -9,8 +9,7 @@ import pytest
 from pytest_modelhealth.plugin import flags
 
 if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
-
+    from pytest_modelhealth.plugin.private import TerminalReporter
     from pytest_modelhealth.report.result import Result
 
 _NO_MODEL = (
@@ -31,6 +30,8 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if result := getattr(report, "modelhealth", None):
             self._tests[report.nodeid] = (outcome_of(report), result)
+        elif report.nodeid in self._tests and hasattr(report, "modelhealth_updated"):
+            self._tests[report.nodeid] = (self._tests[report.nodeid][0], report.modelhealth_updated)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._lacks_a_model() and session.exitstatus == pytest.ExitCode.OK:
@@ -40,7 +41,7 @@ class Summary:
         if not self._tests and not self._lacks_a_model():
             return
         from pytest_modelhealth.report.style import Style
-        from pytest_modelhealth.report.summary import device_lines, summary_lines
+        from pytest_modelhealth.report.summary import device_lines, restored_lines, summary_lines
 
         style = Style(
             width=80,
@@ -53,6 +54,7 @@ class Summary:
             lines = [style.paint(line, "red") for line in style.wrap(_NO_MODEL, hang=0)]
         elif self._config.getoption("modelhealth"):
             lines = summary_lines(self._tests, style) + lines
+        lines += restored_lines(self._tests, style)
         if lines:
             terminalreporter.section("modelhealth summary")
             for line in lines:

@@ -10,7 +10,7 @@ from pytest_modelhealth.checks.verdict import with_source
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import common_ancestor, is_under, lineage, parent_of
 from pytest_modelhealth.dump.records import Record
-from pytest_modelhealth.gate.causes import Cause, Row
+from pytest_modelhealth.gate.causes import Cause, Change, Row
 from pytest_modelhealth.report import grid
 from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.report.words import counted
@@ -23,9 +23,9 @@ _SYMPTOMS = 50
 def findings_of(causes: Sequence[Cause], record: Record | None, style: Style) -> list[Finding]:
     """One finding for all causes of a sort. The `record` of the new code gives source lines."""
     evidence = Evidence(record) if record else None
-    sorts: dict[str, list[Cause]] = {}
+    sorts: dict[Change, list[Cause]] = {}
     for cause in causes:
-        sorts.setdefault(cause.hint, []).append(cause)
+        sorts.setdefault(cause.change, []).append(cause)
     return [_finding(alike, evidence, style) for alike in sorts.values()]
 
 
@@ -53,9 +53,9 @@ def _finding(alike: list[Cause], evidence: Evidence | None, style: Style) -> Fin
         cause.kind,
         cause.layer,
         message="\n".join([headline, *table]),
-        hint=cause.hint,
+        hint=cause.change.value,
         evidence=cause.evidence,
-        symptoms=tuple(Finding(x.kind, x.layer, message=x.message) for x in rest[:_SYMPTOMS]),
+        symptoms=tuple(one.finding() for one in rest[:_SYMPTOMS]),
     )
     if evidence is None:
         return finding

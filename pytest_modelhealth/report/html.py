@@ -65,6 +65,7 @@ def _test(entry: Entry, *, unfolded: bool) -> str:
         parts.append(f"<pre>{escape(entry.error)}</pre>")
     if entry.plots:
         parts += _plots(entry.plots)
+    parts += (_aside(f"Accepted: {one}") for one in (entry.gate["accepted"] if entry.gate else ()))
     if entry.gate and entry.gate["changes"]:
         parts += _changes(entry.gate)
     parts += (_aside(f"Note: {headline(note)}") for note in entry.notes)

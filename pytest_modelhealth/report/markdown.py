@@ -9,7 +9,7 @@ from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.report.changes import HEADINGS
 from pytest_modelhealth.report.entries import ACCEPT, Entry, detail_of, tally, worst_first
 from pytest_modelhealth.report.findings import headline, waiver
-from pytest_modelhealth.report.result import GateResult
+from pytest_modelhealth.report.result import NOT_COMPARED, PARTLY_COMPARED, GateResult
 from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.report.summary import describe, gate_line
 from pytest_modelhealth.report.words import counted, layer_name
@@ -57,7 +57,8 @@ def _overview(entries: Sequence[Entry]) -> str:
 def _section(entry: Entry) -> str:
     """Nothing for a test that passed with nothing to add."""
     findings, remarks = entry.findings, _remarks(entry)
-    if not (entry.is_bad or findings or remarks):
+    accepted = entry.gate["accepted"] if entry.gate else []
+    if not (entry.is_bad or findings or remarks or accepted):
         return ""
     blocks = [f"### {_code(entry.nodeid)}"]
     if entry.result:
@@ -65,6 +66,10 @@ def _section(entry: Entry) -> str:
     blocks += [block for finding in findings[:_FINDINGS] for block in _finding(finding)]
     if rest := len(findings[_FINDINGS:]):
         blocks.append(f"And {counted(rest, 'more finding')}.")
+    if accepted:
+        blocks.append("\n".join(f"- Accepted: {_text(one)}" for one in accepted[:_ROWS]))
+    if rest := len(accepted[_ROWS:]):
+        blocks.append(f"And {counted(rest, 'more change')}.")
     if entry.gate and entry.gate["changes"]:
         blocks += _changes(entry.gate)
     if entry.error:
@@ -101,7 +106,7 @@ def _remarks(entry: Entry) -> list[str]:
     if rest := len(entry.notes[_NOTES:]):
         remarks.append(f"And {counted(rest, 'more note')}.")
     remarks += [f"Not checked: {kind}: {why}" for kind, why in entry.result["skipped"].items()]
-    if entry.gate and entry.gate["status"] == "not compared":
+    if entry.gate and entry.gate["status"] in (NOT_COMPARED, PARTLY_COMPARED):
         remarks.append(gate_line(entry.gate))
     return list(map(_text, remarks))
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from pytest_modelhealth.dump.records import Record
 
 
-NOT_GATED = "not gated"  # a status
+# Statuses of the gate.
+NOT_GATED, NOT_COMPARED, PARTLY_COMPARED = "not gated", "not compared", "partly compared"
 
 
 class GateResult(TypedDict):
@@ -23,6 +24,7 @@ class GateResult(TypedDict):
     runs: int
     changes: list[list[str]]  # the first rows of the before-and-after table
     changes_left_out: int
+    accepted: list[str]  # a line for each change that an update took into the baseline
 
 
 class Result(TypedDict):
@@ -39,7 +41,7 @@ class Result(TypedDict):
     gate: GateResult | None  # None with the gate off
 
 
-def result_of(record: Record, verdict: Verdict) -> Result:
+def result_of(record: Record, verdict: Verdict, gate: GateResult | None = None) -> Result:
     run = record.header.run
     result = Result(
         models=list(run.models.values()),
@@ -52,7 +54,7 @@ def result_of(record: Record, verdict: Verdict) -> Result:
         findings=[asdict(finding) for finding in verdict.findings],
         notes=[asdict(note) for note in verdict.notes],
         skipped=dict(verdict.skipped),
-        gate=None,
+        gate=gate,
     )
     # A check may leave numpy or torch scalars in its evidence, and xdist carries neither.
     plain: Result = json.loads(json.dumps(result, default=_plain))

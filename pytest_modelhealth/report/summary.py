@@ -12,6 +12,7 @@ from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.report.words import counted
 
 _FINDINGS = 3
+_ACCEPTED = 20
 _COLOURS = {"passed": "green", "failed": "red"}
 
 
@@ -58,6 +59,17 @@ def device_lines(tests: Mapping[str, tuple[str, Result]], style: Style) -> list[
     ]
 
 
+def restored_lines(tests: Mapping[str, tuple[str, Result]], style: Style) -> list[str]:
+    """What `train=` put back. A passing test prints nothing, and this concerns the user's files."""
+    return [
+        line
+        for test_id, (_, result) in sorted(tests.items())
+        for note in result["notes"]
+        if note["kind"] == "restored-files"
+        for line in style.wrap(f"{test_id}: {note['message']}")
+    ]
+
+
 def _details(result: Result, style: Style) -> list[str]:
     inner = replace(style, width=style.width - 2)
     findings = result["findings"]
@@ -67,6 +79,11 @@ def _details(result: Result, style: Style) -> list[str]:
         lines = inner.wrap(f"{describe(result)}, {NOT_GATED}")
     else:
         lines = inner.wrap(describe(result)) + (inner.wrap(gate_line(gate)) if gate else [])
+    accepted = gate["accepted"] if gate else []
+    listed = accepted[: style.cap(_ACCEPTED)]
+    lines += [line for one in listed for line in inner.wrap(f"Accepted: {one}")]
+    if rest := len(accepted) - len(listed):
+        lines.append(f"{counted(rest, 'more change')}; {style.see_all}.")
     lines += [line for one in shown for line in inner.wrap(headline(finding_from(one)))]
     if rest := len(findings) - len(shown):
         lines.append(f"{counted(rest, 'more finding')}; {style.see_all}.")

@@ -11,8 +11,12 @@ from typing import Any
 
 from pytest_modelhealth.dump.finding import CHECK_KINDS, Allow, check_kind
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
+from pytest_modelhealth.redaction import redact
 
 ACCUMULATING = ("allow", "watch", "overrides")
+_SET_BY_TRAINING_CODE = (
+    "inputs targets loss compute_loss optimizer scheduler clip_norm accumulate precision dropout"
+).split()
 
 
 @dataclass(frozen=True)
@@ -72,11 +76,45 @@ def merged(*levels: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def unused(options: Mapping[str, Any]) -> list[str]:
+    """A sentence for each group of these validated options that another leaves without effect."""
+
+    def given(name: str) -> bool:
+        value, default = options.get(name), getattr(Options, name)
+        return value is not None and (default is None or value != default)
+
+    def sentence(names: list[str], beside: str) -> list[str]:
+        listed, verb = ", ".join(f"{name}=" for name in names), "are" if names[1:] else "is"
+        return [f"{listed} {verb} unused beside {beside}"] if names else []
+
+    model = options.get("model")
+    is_torch = hasattr(model, "named_modules")
+    if given("train"):
+        # An instance tells which of the models that a function trains is meant.
+        is_meant = is_torch and not isinstance(model, type) and callable(options["train"])
+        names = [*([] if is_meant else ["model"]), "overrides", *_SET_BY_TRAINING_CODE]
+        beside = "train=, whose code brings its own model, data, loss and optimizer"
+        return sentence(list(filter(given, names)), beside)
+    found = []
+    if given("loss") and given("compute_loss"):
+        found += sentence(["loss"], "compute_loss=, which takes its place")
+    if given("component") and is_torch:
+        found += sentence(["component"], "a model= that is one torch module")
+    return found
+
+
+def refuse_unused(given: Mapping[str, Any]) -> None:
+    """For the options of one mark, call or file. What is inherited from another is only listed."""
+    if found := unused(validated(given)):
+        raise ArgumentError(f"{'; '.join(found)}. Drop one of the two.")
+
+
 _Parser = Callable[[str, Any], Any]
 
 
 def _refuse(name: str, value: Any, expected: str) -> ModelHealthError:
-    shown = f"<{type(value).__name__} object>" if "\n" in repr(value) else f"{value!r:.80}"
+    text = redact(repr(value))
+    shown = f"<{type(value).__name__} object>" if "\n" in text else text[:80]
     return ArgumentError(f"{name}={shown} is not valid: {name} must be {expected}.")
 
 
@@ -113,6 +151,12 @@ def _number(expected: str, accept: Callable[[float], bool], *, whole: bool = Fal
 
 _count = _number("a whole number, 1 or more", lambda value: value >= 1, whole=True)
 _factor = _number("a factor of 1 or more", lambda value: value >= 1)
+
+
+def _clip_norm(name: str, value: Any) -> Any:
+    if isinstance(value, float) and callable(value):  # a config's own kind of clipping
+        return value
+    return _number("a norm, or 0 for no clipping", lambda norm: norm >= 0)(name, value)
 
 
 def _boolean(name: str, value: Any) -> bool:
@@ -197,7 +241,7 @@ _PARSERS: dict[str, _Parser] = {
     "scheduler": _optional(
         _instance((Callable, Mapping), "a function scheduler(optimizer), or a config mapping")
     ),
-    "clip_norm": _optional(_number("a norm, or 0 for no clipping", lambda value: value >= 0)),
+    "clip_norm": _optional(_clip_norm),
     "accumulate": _count,
     "precision": _precision,
     "dropout": _optional(_number("a rate from 0 to 1", lambda value: 0 <= value <= 1)),

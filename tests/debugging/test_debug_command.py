@@ -142,6 +142,16 @@ def test_help_imports_no_framework():
     assert not re.search(r"\| +(torch|numpy|thinc)$", result.stderr, re.MULTILINE)
 
 
+@pytest.mark.parametrize("conftests", [[], ["tests/conftest"], ["conftest", "tests/conftest"]])
+def test_the_first_test_imports_from_the_root_and_from_src(pytester, conftests):
+    pytester.makepyfile(**dict.fromkeys(["flat_model", "src/nested/model", *conftests], ""))
+    assert main(["init"]) == 0
+    test = pytester.path / "tests/test_model_health.py"
+    imports = "import flat_model, nested.model\nfrom torch"
+    test.write_text(test.read_text().replace("from torch", imports))
+    pytester.runpytest_inprocess().assert_outcomes(passed=1)
+
+
 def test_init_writes_a_project_that_passes_and_overwrites_nothing(pytester, capsys):
     assert main(["init"]) == 0
     pytester.runpytest("--modelhealth", "-m", "model_health").assert_outcomes(passed=1)

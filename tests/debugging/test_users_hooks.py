@@ -53,6 +53,36 @@ def test_lifecycle_hooks_come_in_order_and_only_for_their_folder(pytester, libra
     ]
 
 
+def test_a_conftest_serves_examine_and_record_inside_the_tests_of_its_folder(pytester):
+    conftest = """
+        from pytest_modelhealth import Finding
+
+        def pytest_modelhealth_check(): return [Finding("mine")]
+    """
+    test = """
+        import torch
+        from hypothesis import given, settings, strategies
+        from pytest_modelhealth import examine, record
+
+        def assert_heard(health):
+            assert any(one.kind == "mine" for one in health.findings) == (__name__ == "test_a")
+
+        @settings(max_examples=2, deadline=None)
+        @given(strategies.integers(4, 8))
+        def test_examine(width):
+            assert_heard(examine(lambda: torch.nn.Linear(width, 4)))
+
+        def test_record():
+            model = torch.nn.Linear(8, 4)
+            with record(model) as recording:
+                model(torch.randn(8, 8)).square().mean().backward()
+                torch.optim.SGD(model.parameters(), lr=0.1).step()
+            assert_heard(recording.health)
+    """
+    pytester.makepyfile(**{"a/conftest": conftest, "a/test_a": test, "b/test_b": test})
+    pytester.runpytest().assert_outcomes(passed=4)
+
+
 def documented_hooks():
     return "\n".join(re.findall(r"(?s)```python\n(.*?)```", DOCS.read_text()))
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pytest_modelhealth.gate.folders import presence
 from tests.support.gated import Project
 
 TWO = "def test_kept(): ...\ndef test_gone(): ..."
@@ -56,6 +57,82 @@ def test_a_failing_or_uncollected_test_keeps_its_baseline_and_a_deleted_file_doe
     (project.path / "test_other.py").unlink()
     project.update()
     assert "test_net" in project.baseline.name
+
+
+LITERAL = "@pytest.mark.parametrize('a, b', [(1, 'x'), (16, 'y')])\ndef test_a(a, b): ..."
+
+
+@pytest.mark.parametrize(
+    "source, test, expected",
+    [
+        ("if FAST:\n  def test_a(): ...", "test_a", "written"),
+        ("def test_a_too(): ...  # test_a", "test_a", "gone"),
+        ("class TestB:\n  def test_a(self): ...", "test_a", "gone"),
+        ("class TestB(unittest.TestCase): ...", "TestB::test_a", "gone"),
+        ("class TestB(Shared): ...", "TestB::test_a", "unwritten"),
+        ("from shared import *", "test_a", "unwritten"),
+        ("for n in SIZES: globals()[f'test_{n}'] = make(n)", "test_1", "unwritten"),
+        ("from shared import test_a", "test_a", "unknown"),
+        ("def broken(:", "test_a", "unknown"),
+        ("def test_a(device): ...", "test_a[cuda]", "unknown"),
+        ("@pytest.mark.parametrize('a', SIZES)\ndef test_a(a): ...", "test_a[1]", "unknown"),
+        ("@pytest.mark.parametrize('a', [(1, 2)])\ndef test_a(a): ...", "test_a[a0]", "unknown"),
+        (LITERAL, "test_a[16-y]", "written"),
+        (LITERAL, "test_a[cuda-1-x]", "written"),
+        (LITERAL, "test_a[6-y]", "gone"),
+        (LITERAL, "test_a", "gone"),
+    ],
+)
+def test_only_its_file_can_show_that_a_test_is_gone(tmp_path, source, test, expected):
+    (tmp_path / "test_it.py").write_text(source)
+    assert presence(tmp_path, f"test_it.py::{test}") == expected
+
+
+def test_a_test_that_the_environment_leaves_out_keeps_its_baseline(project, monkeypatch):
+    project.write(
+        """
+        import os
+
+        @pytest.mark.parametrize("size", os.environ.get("SIZES", "small").split())
+        def test_sizes(size): ...
+
+        def test_slow(): ...
+        """
+    )
+    monkeypatch.setenv("SIZES", "small large")
+    project.update()
+    before = project.baselines()
+    monkeypatch.delenv("SIZES")
+    project.pytester.makeconftest("def pytest_collection_modifyitems(items): del items[-1]")
+    project.update().stdout.fnmatch_lines(["Unused baseline *test_sizes*", "Unused *test_slow*"])
+    assert project.baselines() == before and len(before) == 3
+
+
+@pytest.mark.parametrize("left_behind", ["def test_kept(): ...", "from nets import *"])
+def test_a_test_that_moves_to_another_folder_stays_gated(project, left_behind):
+    project.pytester.makeini("[pytest]\npythonpath = .")
+    project.write("def test_kept(): ...\ndef test_net(): ...", "old/test_old")
+    project.update()
+    project.write(left_behind, "old/test_old")
+    project.write("def test_net(): ...", "new/test_new")
+    project.update("old")
+    result = project.gate("new/test_new.py")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["E*no baseline, and old/__modelhealth__/*test_net* has no test*"])
+    project.update()
+    assert project.gate().ret == pytest.ExitCode.OK
+
+
+def test_a_computed_case_that_moves_to_another_folder_fails_the_session(project):
+    cases = "@pytest.mark.parametrize('x', [*{!r}])\ndef test_net(x): ..."
+    project.pytester.makeini("[pytest]\npythonpath = .")
+    project.write(cases.format("ab"), "old/test_old")
+    project.update()
+    project.write(cases.format("a"), "old/test_old")
+    project.write(cases.format("c"), "new/test_new")
+    assert project.gate().ret == pytest.ExitCode.OK
+    project.write(cases.format("b"), "new/test_new")
+    assert project.gate().ret == pytest.ExitCode.TESTS_FAILED
 
 
 def test_baselines_do_not_depend_on_the_root_folder_and_odd_ids_get_their_own(project):

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -90,6 +92,83 @@ def test_a_waiver_hides_its_cause_and_symptoms_but_no_other_cause(gated):
     assert gated.findings() == [("drift", "head")]
 
 
+@pytest.mark.parametrize("second", ["residual", "skip"])
+def test_an_allowed_initialisation_hides_no_change_behind_it(gated, second):
+    gated.mark('allow=[Allow("drift", "stem", reason="on purpose")]')
+    gated.edit("stem")
+    gated.gate().assert_outcomes(passed=1)
+    assert "drift" not in gated.report()[0]["skipped"]
+    assert len([one for one in gated.report()[0]["notes"] if one["layer"] == "stem"]) == 2
+    gated.edit("stem", second)
+    gated.gate().assert_outcomes(failed=1)
+    assert gated.findings()[0][1].startswith("blocks.")
+
+
+TOWERS = """
+from torch import nn
+from nets import EDITS, Block
+
+class Towers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        def tower(name):
+            width = 24 if f"wide-{name}" in EDITS else 16
+            stem = nn.Linear(8, width), nn.Linear(width, 16)
+            return nn.Sequential(*stem, Block(name not in EDITS), nn.Linear(16, 4))
+        self.left, self.right = tower("left"), tower("right")
+
+    def forward(self, x):
+        return torch.cat([self.left(x), self.right(x)], -1)
+
+ALLOW = [Allow(kind, "left", reason="new") for kind in ("drift", "structure")]
+
+@model_health(model=Towers, allow=ALLOW)
+def test_net(): ...
+"""
+
+
+def test_a_waiver_in_one_tower_leaves_the_other_to_be_judged(project):
+    project.write(TOWERS)
+    project.update()
+    for first in ("left", "wide-left"):
+        project.edit(first)
+        project.gate().assert_outcomes(passed=1)
+        assert "allowed change in left" in project.report()[0]["skipped"]["drift"]
+        project.edit(first, "right")
+        project.gate()
+        assert project.findings() == [("drift", "right.2.linear")]
+
+
+def test_an_allowed_freeze_or_rate_hides_no_other_change_of_the_optimizer(gated):
+    def mark(allow, optimizer):
+        gated.mark(f"allow=[Allow({allow}, reason='so')], optimizer=lambda m: {optimizer}")
+
+    gated.edit("frozen")
+    mark("'structure', 'stem'", "torch.optim.SGD(m.parameters(), lr=1e-3)")
+    gated.gate()
+    assert ("drift", "optimizer") in gated.findings()
+    gated.edit()
+    groups = (
+        "torch.optim.Adam([dict(params=m.stem.parameters()), dict(params=m.head.parameters(), "
+        "lr=5e-3), dict(params=m.blocks.parameters())], {})"
+    )
+    mark("'drift', 'head'", groups.format("lr=1e-3"))
+    gated.gate().assert_outcomes(passed=1)
+    mark("'drift', 'head'", groups.format("lr=1e-3, eps=1"))
+    gated.gate()
+    assert ("drift", "optimizer") in gated.findings()
+
+
+def test_an_update_lists_what_it_accepts(gated):
+    gated.edit("frozen", "residual")
+    result = gated.update("--modelhealth-report=report.md")
+    result.stdout.fnmatch_lines(["*Accepted: structure in stem*", "*Accepted: drift in blocks.1*"])
+    gate = gated.report()[0]["gate"]
+    assert (gate["status"], len(gate["accepted"])) == ("baseline updated", 2)
+    assert "Accepted: structure in stem" in (gated.path / "report.md").read_text()
+    gated.update("--modelhealth-steps=2").stdout.fnmatch_lines(["*Accepted: the steps went from*"])
+
+
 def test_a_waived_change_of_structure_leaves_the_drift_to_be_judged(gated):
     gated.mark('allow=[Allow("structure", "stem", reason="fine-tuning")]')
     gated.edit("frozen")
@@ -159,6 +238,34 @@ def test_a_test_that_fails_for_another_reason_writes_no_baseline(project):
     assert not project.folder.exists()
 
 
+def test_a_test_that_fails_without_raising_or_after_its_body_writes_no_baseline(project):
+    project.write(
+        """
+        import unittest
+
+        class TestOld(unittest.TestCase):
+            def test_fails(self): self.fail()
+            def test_skips(self): self.skipTest("late")
+            def test_part_fails(self):
+                with self.subTest(): self.fail()
+
+        @pytest.fixture
+        def broken():
+            yield
+            raise OSError
+
+        def test_teardown_fails(broken): ...
+
+        @pytest.mark.xfail(strict=True)
+        def test_should_fail(): ...
+
+        def test_passes(): ...
+        """
+    )
+    project.update()
+    assert "test_passes" in project.baseline.name
+
+
 @pytest.mark.parametrize("edit", ["nan", "cut"])
 def test_the_gate_needs_no_check_to_block_a_broken_model(gated, edit):
     gated.mark("checks=[]")
@@ -167,15 +274,33 @@ def test_the_gate_needs_no_check_to_block_a_broken_model(gated, edit):
     assert gated.findings()[0][0] == "drift"
 
 
-def test_callbacks_and_checks_hear_only_of_the_tests_own_run(project):
+def test_callbacks_act_on_every_run_and_only_the_tests_own_is_judged(project):
     project.pytester.makeconftest(
         """
-        def pytest_modelhealth_run_start(): print("heard start")
+        def pytest_modelhealth_run_start(model): model.head.weight.data *= 3
         def pytest_modelhealth_check(): print("heard check")
+        def pytest_modelhealth_run_end(health): print("heard end", *health.findings)
         """
     )
     output = project.update("-s").stdout.str()
-    assert (output.count("heard start"), output.count("heard check"), project.builds) == (1, 1, 16)
+    assert (output.count("heard check"), output.count("heard end"), project.builds) == (1, 1, 16)
+    assert initial_rms_of_head(project) == pytest.approx(3 / 48**0.5, rel=0.1)
+    project.edit("residual")
+    project.gate("-s").stdout.fnmatch_lines(["*heard end Finding(kind='drift'*"])
+
+
+def test_a_callback_alters_an_instance_once(project):
+    project.pytester.makeconftest(
+        "def pytest_modelhealth_run_start(model): model.head.weight.data *= 3"
+    )
+    project.mark("model=Net()")
+    project.update().assert_outcomes(passed=1)
+    assert initial_rms_of_head(project) == pytest.approx(3 / 48**0.5, rel=0.25)
+
+
+def initial_rms_of_head(project):
+    cell = json.loads(project.baseline.read_text())["layers"][-1]["parameters"]["weight"]["init"]
+    return cell[0] if isinstance(cell, list) else cell
 
 
 @pytest.mark.parametrize(
@@ -191,7 +316,9 @@ def test_randomness_outside_the_seed_widens_the_band_and_says_so(project, option
     project.update()
     before = project.baselines()
     project.gate().assert_outcomes(passed=1)
-    assert said in project.report()[0]["notes"][0]["message"]
+    (test,) = project.report()
+    assert said in test["notes"][0]["message"] and "only a large change" in test["skipped"]["drift"]
+    assert test["gate"]["status"] == "partly compared" and "matches" not in test["gate"]["message"]
     project.update()
     assert project.baselines() == before
     project.edit("init", "residual")

@@ -37,6 +37,9 @@ class Net(nn.Module):
         self.blocks = nn.Sequential(*([blocks[0]] * 3 if "shared" in EDITS else blocks))
         self.head = nn.Linear(16, 4)
         self.stem.requires_grad_("frozen" not in EDITS)
+        if "stem" in EDITS:
+            nn.init.normal_(self.stem.weight, std=1.0)
+            nn.init.zeros_(self.stem.bias)
         self.head.weight.data *= 3 if "init" in EDITS else 1
 
     def forward(self, x):
