@@ -3,23 +3,33 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from pytest_modelhealth.dump import hits
-from pytest_modelhealth.dump.hits import CannotCheck, WatchpointHit
-from pytest_modelhealth.dump.names import glob_matches, lineage
-from pytest_modelhealth.dump.records import Tensor
+from pytest_modelhealth.dump.hits import WatchpointHit
+from pytest_modelhealth.dump.names import glob_matches, is_exclusion, leaves_out, lineage
+from pytest_modelhealth.dump.records import Record, Tensor
 from pytest_modelhealth.dump.views import DumpTensor, RankView
-from pytest_modelhealth.dump.watchpoints import Watchpoint
+from pytest_modelhealth.dump.watchpoints import (
+    NO_PREVIOUS_STEP,
+    NO_VALUE,
+    CannotCheck,
+    Watchpoint,
+    keep_glob,
+)
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
-if TYPE_CHECKING:
-    from pytest_modelhealth.dump.analyzer import DumpAnalyzer
-
 _NAMED_LAYERS = 6
+
+
+class _Dump(Protocol):
+    _records: list[Record]
+
+    def _select(
+        self, name_if_chosen: Callable[[RankView, Tensor], str | None]
+    ) -> Iterator[DumpTensor]: ...
 
 
 @dataclass
@@ -28,16 +38,16 @@ class Outcome:
     checked: set[tuple[int, int]] = field(default_factory=set)  # rank and id, in any step
 
 
-def check_watchpoint(dump: DumpAnalyzer, watchpoint: Watchpoint, no_value_hits: bool) -> Outcome:
+def check_watchpoint(dump: _Dump, watchpoint: Watchpoint, no_value_hits: bool) -> Outcome:
     outcome, firsts = Outcome(), []
     for tensor, by_glob in _watched(dump, watchpoint):
         try:
             hit = WatchpointHit(watchpoint, tensor, watchpoint._crossings(tensor))
         except CannotCheck as error:
             hit = WatchpointHit(watchpoint, tensor, error_code=error.error_code)
-        if hit.error_code != hits.NO_PREVIOUS_STEP:
+        if hit.error_code != NO_PREVIOUS_STEP:
             outcome.checked.add((tensor.rank, tensor._id))
-        if hit.error_code == hits.NO_PREVIOUS_STEP and by_glob:
+        if hit.error_code == NO_PREVIOUS_STEP and by_glob:
             firsts.append(hit)
         elif hit.error_code or hit._crossings:
             outcome.hits.append(hit)
@@ -50,7 +60,7 @@ def check_watchpoint(dump: DumpAnalyzer, watchpoint: Watchpoint, no_value_hits: 
     return outcome
 
 
-def _watched(dump: DumpAnalyzer, watchpoint: Watchpoint) -> Iterator[tuple[DumpTensor, bool]]:
+def _watched(dump: _Dump, watchpoint: Watchpoint) -> Iterator[tuple[DumpTensor, bool]]:
     """Each watched tensor once, and whether a glob chose it."""
     listed = [one for one in watchpoint.tensors if isinstance(one, DumpTensor)]
     globs = [one for one in watchpoint.tensors if not isinstance(one, DumpTensor)]
@@ -61,9 +71,13 @@ def _watched(dump: DumpAnalyzer, watchpoint: Watchpoint) -> Iterator[tuple[DumpT
             raise ModelHealthError(f"{watchpoint!r} watches outputs, and was given none.")
     for tensor in dict.fromkeys(listed):
         yield tensor, False
+    exclusions = list(filter(is_exclusion, globs))
+    globs = [one for one in globs if not is_exclusion(one)] or ([] if listed else globs[:1])
     for position, glob in enumerate(globs):
         is_empty = True
         for tensor in _matching(dump, glob, watchpoint._outputs_only):
+            if any(_is_left_out(one, tensor) for one in exclusions):
+                continue
             is_empty = False
             if not any(_name_matching(g, tensor._view, tensor._about) for g in globs[:position]):
                 yield tensor, True
@@ -71,7 +85,14 @@ def _watched(dump: DumpAnalyzer, watchpoint: Watchpoint) -> Iterator[tuple[DumpT
             raise _no_match(dump, watchpoint, glob)
 
 
-def _matching(dump: DumpAnalyzer, glob: Any, outputs_only: bool) -> Iterator[DumpTensor]:
+def _is_left_out(exclusion: str, tensor: DumpTensor) -> bool:
+    """A `!` glob with no suffix takes away every tensor of its layers."""
+    path, _, suffix = exclusion.partition(":")
+    about = tensor._about
+    return leaves_out(path, about.owner) and fnmatchcase(about.role, suffix or "*")
+
+
+def _matching(dump: _Dump, glob: Any, outputs_only: bool) -> Iterator[DumpTensor]:
     def name_if_chosen(view: RankView, tensor: Tensor) -> str | None:
         if outputs_only and tensor.role != "output":
             return None
@@ -93,7 +114,7 @@ def _name_matching(glob: str | re.Pattern[str], view: RankView, tensor: Tensor) 
     return next((n for n in names if glob_matches(path, n.rpartition(":")[0])), None)
 
 
-def _no_match(dump: DumpAnalyzer, watchpoint: Watchpoint, glob: Any) -> ModelHealthError:
+def _no_match(dump: _Dump, watchpoint: Watchpoint, glob: Any) -> ModelHealthError:
     names = dict.fromkeys(tensor.name for tensor in dump._records[0].header.tensors)
     return ModelHealthError(
         f"{watchpoint!r} has no tensors to watch: {glob!r} matches none that was recorded."
@@ -103,10 +124,10 @@ def _no_match(dump: DumpAnalyzer, watchpoint: Watchpoint, glob: Any) -> ModelHea
 
 
 def _require_values(watchpoint: Watchpoint, found: list[WatchpointHit]) -> None:
-    lacking = [hit.tensor for hit in found if hit.error_code & hits.NO_VALUE]
+    lacking = [hit.tensor for hit in found if hit.error_code & NO_VALUE]
     if not lacking:
         return
-    layers = list(dict.fromkeys(map(hits.keep_glob, lacking)))
+    layers = list(dict.fromkeys(map(keep_glob, lacking)))
     is_all = "**" in layers or len(layers) > _NAMED_LAYERS
     keep = "**" if is_all else layers[0] if len(layers) == 1 else layers
     others = len({tensor.name for tensor in lacking}) - 1

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pytest_modelhealth.dump import hits
-from pytest_modelhealth.dump.hits import CannotCheck
-from pytest_modelhealth.dump.watchpoints import Watchpoint, require_finite
+from pytest_modelhealth.dump.watchpoints import (
+    NO_PREVIOUS_STEP,
+    CannotCheck,
+    Watchpoint,
+    require_finite,
+)
 from pytest_modelhealth.errors import ArgumentError
 
 if TYPE_CHECKING:
@@ -162,7 +165,7 @@ class _ChangeWatchpoint(Watchpoint):
         else:
             now, before = self.values(tensor), self.values(previous)
             if now.shape != before.shape:
-                raise CannotCheck(hits.NO_PREVIOUS_STEP)
+                raise CannotCheck(NO_PREVIOUS_STEP)
             mean = float(abs(now - before).mean())
         scale = previous.stat("abs_mean") + self._epsilon
         if not scale:
@@ -191,7 +194,7 @@ class TensorChangeBelowThresholdWatchpoint(_ChangeWatchpoint):
 def _previous(tensor: DumpTensor) -> DumpTensor:
     previous = tensor._earlier()
     if previous is None:
-        raise CannotCheck(hits.NO_PREVIOUS_STEP)
+        raise CannotCheck(NO_PREVIOUS_STEP)
     require_finite(previous)
     return previous
 

@@ -225,3 +225,22 @@ def test_watchpoints_need_no_numpy():
         "assert not {'numpy', 'torch'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("globs", "names"),
+    [
+        (["**", "!b"], ["a.weight", "c.weight"]),
+        (["!a", "!b"], ["c.weight"]),
+        (["a.*", "**:grad", "!a"], None),
+        (["b.*", "**:grad", "!b:grad"], ["a.weight:grad", "b.weight"]),
+    ],
+)
+def test_an_exclusion_takes_layers_away(globs, names):
+    step = {name: [1.0] for name in ("a.weight", "a.weight:grad", "b.weight", "b.weight:grad")}
+    dump, watchpoint = analyzer([{**step, "c.weight": [1.0]}]), Watchpoint(globs, max_gt=0)
+    if names is None:
+        with pytest.raises(ModelHealthError, match="no tensors to watch"):
+            hits_of(dump, watchpoint)
+    else:
+        assert [name for name, _, _ in hits_of(dump, watchpoint)] == names

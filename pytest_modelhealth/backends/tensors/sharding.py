@@ -21,11 +21,21 @@ Groups = tuple[tuple[int, ...], ...]  # for each axis of a mesh, the ranks in li
 
 def addend(tensor: Tensor) -> Tensor | None:
     """For a partial DTensor, what this rank adds to the whole."""
-    spec: Any = getattr(tensor, "_spec", None)
-    if not (axes := _axes(spec, "partial")):
+    if not _axes(getattr(tensor, "_spec", None), "partial"):
         return None
-    averaged = [axis for axis in axes if spec.placements[axis].reduce_op == "avg"]
-    return local(tensor).detach() / math.prod(map(spec.mesh.size, averaged))
+    return local(tensor).detach() / _ranks_reduced(tensor, "avg")
+
+
+def local_loss(loss: Tensor) -> Tensor:
+    """This rank's loss, such that the mean over the ranks is the whole."""
+    ranks = _ranks_reduced(loss, "sum")
+    return local(loss) if ranks == 1 else local(loss).detach() * ranks
+
+
+def _ranks_reduced(tensor: Tensor, operation: str) -> int:
+    spec: Any = getattr(tensor, "_spec", None)
+    axes = (axis for axis in _axes(spec, "partial") if spec.placements[axis].reduce_op == operation)
+    return math.prod(spec.mesh.size(axis) for axis in axes)
 
 
 def groups_of(tensor: Tensor) -> tuple[Groups, Groups]:
