@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_modelhealth.backends.torch.graphs import touched
 from pytest_modelhealth.backends.torch.modes import unobserved
 
 Hook = Callable[[Any], None]  # takes the gradient, or None
@@ -21,6 +22,7 @@ class _Hooks(dict[int, Any]):
 
 def hook_gradient(tensor: Tensor, node: Any, arrived: Hook) -> None:
     """`node` is the tensor's `grad_fn`. The hook lasts as long as that does."""
+    touched(node)
     if tensor._backward_hooks is None:
         # `register_hook` without the handle, which is most of its cost and is never used.
         hooks = tensor._backward_hooks = _Hooks()
