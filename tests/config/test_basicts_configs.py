@@ -18,7 +18,7 @@ def main():
         model_config=STIDConfig(input_len=24, output_len=6, num_features=5, if_time_in_day=True),
         dataset_name="ETTh1",
         loss="MSE",
-        callbacks=[GradientClipping(2.0)],
+        callbacks=[GradientClipping(2.0, norm_type=1)],
     ))
 
 if __name__ == "__main__":
@@ -58,7 +58,7 @@ CFG.TRAIN.LR_SCHEDULER = EasyDict(TYPE="MultiStepLR", PARAM={"milestones": [1], 
 
 def test_a_launch_script_is_read_without_launching(tmp_path):
     options = options_of(write("stid.py", NEW), {"lr": 0.5})
-    assert options["clip_norm"] == 2.0
+    assert (options["clip_norm"], options["clip_norm"].kind) == (2.0, 1)
     assert options["loss"](torch.zeros(2), torch.full((2,), 3.0)) == 9
     group = options["optimizer"](options["model"]()).param_groups[0]
     assert (group["lr"], group["weight_decay"]) == (0.5, 5e-4)

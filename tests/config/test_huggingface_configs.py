@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from pytest_modelhealth import ModelHealthError, examine
-from tests.support.configs import build, write
+from tests.support.configs import build, options_of, write
 
 IS_VERSION_4 = transformers.__version__.startswith("4.")
 SMALL = {
@@ -86,3 +86,16 @@ def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(ModelHealthError, match=r"pytest-modelhealth\[transformers\]"):
         build({"model_type": "llama"})
+
+
+@pytest.mark.parametrize(
+    ("fields", "overrides", "precision"),
+    [
+        ({"dtype": "bfloat16"}, {}, "bf16"),
+        ({"torch_dtype": "float16"}, {}, "fp16"),
+        ({"dtype": "bfloat16"}, {"dtype": "float32"}, None),
+        ({}, {}, None),
+    ],
+)
+def test_the_dtype_is_the_precision_of_the_run(fields, overrides, precision):
+    assert options_of({"model_type": "gpt2", **fields}, overrides).get("precision") == precision

@@ -111,3 +111,27 @@ def test_a_missing_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "hydra", None)
     with pytest.raises(ModelHealthError, match=r"pytest-modelhealth\[hydra\]"):
         build(CONFIG)
+
+
+@pytest.mark.parametrize("convert", ["", "_convert_: partial", "_convert_: all"])
+def test_sections_arrive_in_the_containers_that_hydra_gives(convert):
+    from hydra.utils import instantiate
+    from omegaconf import OmegaConf
+
+    text = f"""
+width: 3
+model:
+  _target_: types.SimpleNamespace
+  sizes: {{hidden: "${{width}}"}}
+  layers: [{{_target_: torch.nn.Tanh}}]
+  inner: {{_target_: types.SimpleNamespace, sizes: [1]}}
+  {convert}
+"""
+
+    def kinds(made):
+        parts = made.sizes, made.layers, made.layers[0], made.inner.sizes
+        return [(OmegaConf.is_config(one), isinstance(one, dict | list)) for one in parts]
+
+    ours = build(write("config.yaml", text))
+    assert kinds(ours) == kinds(instantiate(OmegaConf.create(text).model))
+    assert ours.sizes.hidden == 3

@@ -69,6 +69,69 @@ def test_each_form_of_batch_works_and_logging_is_silent(data):
     assert "log" not in vars(model)
 
 
+class Hooked(Regressor):
+    def setup(self, stage):
+        self.net[0].bias.requires_grad_(False)
+
+    def on_train_start(self):
+        if not isinstance(self.trainer, lightning.Trainer):
+            self.logger.experiment.add_text("start", "")
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return 2 * batch[0], batch[1]
+
+    def on_after_backward(self):
+        self.net[2].bias.grad.neg_()
+
+    def configure_gradient_clipping(self, optimizer, gradient_clip_val, gradient_clip_algorithm):
+        self.clip_gradients(optimizer, 0.1, "value")
+
+    def lr_scheduler_step(self, scheduler, metric):
+        scheduler.optimizer.param_groups[0]["lr"] *= 2
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.net[2].weight.data.mul_(0.9)
+
+
+def losses_of_the_trainer(model, **settings):
+    model.losses.clear()
+    trainer = lightning.Trainer(max_steps=3, accelerator="cpu", barebones=True, **settings)
+    trainer.fit(model, DataLoader([(X, Y)] * 8, batch_size=None))
+    return model.losses
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_module_s_hooks_act_as_under_the_trainer():
+    model = Hooked()
+    losses = list(examine(model, inputs=(X, Y)).loss)
+    assert losses == pytest.approx(losses_of_the_trainer(model))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gradient_clip_val": 0.05, "accumulate_grad_batches": 2},
+        {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"},
+        {"precision": "bf16-mixed"},
+    ],
+)
+@pytest.mark.parametrize("key", ["class_path", "_target_"])
+def test_the_trainer_s_settings_are_followed(settings, key):
+    trainer = {"_target_": "lightning.Trainer"} if key == "_target_" else {}
+    config = {"model": {key: f"{__name__}.Regressor"}, "trainer": trainer | settings}
+    losses = list(examine(config, inputs=(X, Y), checks=()).loss)
+    torch.manual_seed(0)
+    every = settings.get("accumulate_grad_batches", 1)
+    assert losses == pytest.approx(losses_of_the_trainer(Regressor(), **settings)[::every])
+
+
+def test_a_precision_that_needs_the_trainer_is_refused():
+    config = {"model": f"{__name__}.Regressor", "trainer": {"precision": "bf16-true"}}
+    with pytest.raises(ModelHealthError, match=r"overrides=\{'trainer.precision': '32-true'"):
+        examine(config, inputs=(X, Y))
+
+
 def test_the_user_s_options_win():
     model = Regressor()
     frozen = {"_target_": "torch.optim.SGD", "lr": 0.0}
@@ -90,7 +153,12 @@ class NeedsData(Regressor):
         return self.trainer.datamodule
 
 
-@pytest.mark.parametrize("module", [TwoOptimizers, Manual, NeedsData])
+class OwnStep(Regressor):
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure=None):
+        optimizer_closure()
+
+
+@pytest.mark.parametrize("module", [TwoOptimizers, Manual, NeedsData, OwnStep])
 def test_what_needs_a_trainer_points_to_train(module):
     with pytest.raises(ModelHealthError, match="Pass train="):
         examine(module, inputs=(X, Y))
@@ -129,3 +197,22 @@ def test_a_lightning_cli_config():
     assert (type(optimizer), optimizer.param_groups[0]["lr"]) == (torch.optim.AdamW, 0.25)
     with pytest.raises(ModelHealthError, match=r"cli.yaml: model.init_args.intervall is not an"):
         build(config, ["+model.init_args.intervall=step"])
+
+
+@pytest.mark.parametrize(
+    ("text", "component"),
+    [
+        ("model: model.yaml\ntrainer: trainer.yaml", None),
+        ("fit: {model: model.yaml, trainer: {precision: 16}}", None),
+        (
+            f"model: {__name__}.Regressor\nmodel.init_args.interval: epoch\ntrainer.precision: 16",
+            None,
+        ),
+        ("model: {interval: epoch}\ntrainer: {precision: 16-mixed}", f"{__name__}.Regressor"),
+    ],
+)
+def test_each_form_of_a_lightning_cli_config(text, component):
+    write("conf/model.yaml", f"class_path: {__name__}.Regressor\ninit_args: {{interval: epoch}}")
+    write("conf/trainer.yaml", "precision: 16")
+    options = options_of(write("conf/cli.yaml", text), component=component)
+    assert (options["model"]().interval, options["precision"]) == ("epoch", "fp16")

@@ -12,7 +12,12 @@ from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.hookspecs import hookimpl
 from pytest_modelhealth.spec.config import basicts_calls as calls
 from pytest_modelhealth.spec.config.basicts_script import config_in_script, is_basicts
-from pytest_modelhealth.spec.config.optimizers import held, optimizer_factory, scheduler_factory
+from pytest_modelhealth.spec.config.optimizers import (
+    Clipping,
+    held,
+    optimizer_factory,
+    scheduler_factory,
+)
 from pytest_modelhealth.spec.config.overrides import overridden
 from pytest_modelhealth.spec.config.source import ConfigSource
 from pytest_modelhealth.spec.config.targets import instantiate, locate
@@ -63,8 +68,8 @@ def _old_options(tree: dict[str, Any], where: str) -> dict[str, Any]:
         at = f"{where}TRAIN.LR_SCHEDULER"
         schedule = _old_call(train["LR_SCHEDULER"], "optim.lr_scheduler", at)
         options["scheduler"] = held(scheduler_factory(schedule, f"{at}.PARAM"))
-    if train.get("CLIP_GRAD_PARAM"):
-        options["clip_norm"] = train["CLIP_GRAD_PARAM"].get("max_norm")
+    if (clipping := train.get("CLIP_GRAD_PARAM") or {}).get("max_norm"):
+        options["clip_norm"] = Clipping(clipping["max_norm"], clipping.get("norm_type", 2))
     return options
 
 
@@ -93,8 +98,8 @@ def _new_options(tree: dict[str, Any], config: Any, where: str) -> dict[str, Any
         node = {"_target_": tree["lr_scheduler"], **(tree.get("lr_scheduler_params") or {})}
         factory = scheduler_factory(node, f"{where}lr_scheduler_params")
         options["scheduler"] = held(factory) if tree.get("num_epochs") else factory
-    if "GradientClipping" in callbacks:
-        options["clip_norm"] = callbacks["GradientClipping"].max_norm
+    if (clipping := callbacks.get("GradientClipping")) is not None:
+        options["clip_norm"] = Clipping(clipping.max_norm, clipping.norm_type)
     if "GradAccumulation" in callbacks:
         options["accumulate"] = callbacks["GradAccumulation"].accumulation_steps
     return options

@@ -9,8 +9,10 @@ from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean, import_extra
 from pytest_modelhealth.hookspecs import hookimpl
-from pytest_modelhealth.spec.config.huggingface_overrides import build_config
+from pytest_modelhealth.spec.config.huggingface_overrides import build_config, declared_dtype
 from pytest_modelhealth.spec.config.source import ConfigSource
+
+_PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": None, "auto": None, "None": None}
 
 
 @hookimpl
@@ -23,7 +25,13 @@ def pytest_modelhealth_load_config(source: ConfigSource) -> Mapping[str, Any] | 
     config = build_config(_config_class(transformers, source), source)
     model_class = _model_class(transformers, config, source)
     build = getattr(model_class, "from_config", model_class)
-    return {"model": lambda: build(copy.deepcopy(config))}
+    options: dict[str, Any] = {"model": lambda: build(copy.deepcopy(config))}
+    if (dtype := declared_dtype(source)) not in _PRECISIONS:
+        raise ModelHealthError(
+            f"{source.name}: a run cannot compute in the dtype {dtype!r}. Pass "
+            "overrides={'dtype': 'float32'}, or 'bfloat16' or 'float16', or pass a factory."
+        )
+    return options | {"precision": _PRECISIONS[dtype]} if _PRECISIONS[dtype] else options
 
 
 def _config_class(transformers: Any, source: ConfigSource) -> Any:

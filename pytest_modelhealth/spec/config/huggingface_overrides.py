@@ -16,15 +16,25 @@ from pytest_modelhealth.spec.config.overrides import Override, overridden
 from pytest_modelhealth.spec.config.source import ConfigSource
 from pytest_modelhealth.spec.config.tree import copied
 
+_DTYPES = ("dtype", "torch_dtype")
 # These describe the published weights. Random ones are made in float32.
-_ABOUT_WEIGHTS = ("dtype", "torch_dtype", "quantization_config")
+_ABOUT_WEIGHTS = (*_DTYPES, "quantization_config")
+
+
+def declared_dtype(source: ConfigSource) -> str:
+    """The dtype that an override, the config or its text model names."""
+    asked = [one.value for one in map(Override.parse, source.overrides) if one.key in _DTYPES]
+    sections = (source.data or {}, (source.data or {}).get("text_config") or {})
+    written = (section[key] for section in sections for key in _DTYPES if section.get(key))
+    return str(asked[-1] if asked else next(written, None)).removeprefix("torch.")
 
 
 def build_config(config_class: Any, source: ConfigSource) -> Any:
     saved = _built(config_class, _without_weights(source.data), source.name)
-    if not source.overrides:
+    given = map(Override.parse, source.overrides)
+    overrides = [_by_own_name(one, saved) for one in given if one.key not in _DTYPES]
+    if not overrides:
         return saved
-    overrides = [_by_own_name(Override.parse(one), saved) for one in source.overrides]
     wanted = overridden(_fields(saved), overrides, source.name)
     return _built(
         config_class, _consistent(saved, wanted, {key for key, _ in overrides}), source.name

@@ -29,6 +29,8 @@ def pytest_modelhealth_load_config(source: ConfigSource) -> Mapping[str, Any] | 
     composed = _composed(data, overrides, source)
     if source.supplies_options:
         composed.pop("overrides", None)
+    elif _is_yaml_file(source):
+        source = replace(source, from_hydra=True)
     return load(replace(source, mapping=composed, overrides=(), composed=True))
 
 

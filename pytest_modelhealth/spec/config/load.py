@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pytest_modelhealth.dump.names import base_named
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.spec.config.overrides import Written
 from pytest_modelhealth.spec.config.source import ConfigSource, shown
@@ -40,6 +40,7 @@ def load_options(
         user_dir=None if user_dir is None else root / os.path.expanduser(user_dir),
         root=root,
         hook=hook,
+        from_hydra=_is_omegaconf(model),
     )
     return load(source)
 
@@ -69,10 +70,13 @@ def existing_config(given: str | os.PathLike[str], root: Path) -> Path:
     )
 
 
+def _is_omegaconf(model: Any) -> bool:
+    return base_named(model, "omegaconf.dictconfig.DictConfig") is not None
+
+
 def _plain(mapping: Mapping[str, Any]) -> Any:
     """A config that the user composed with Hydra, as ordinary containers."""
-    omegaconf = sys.modules.get("omegaconf")
-    if omegaconf is None or not omegaconf.OmegaConf.is_config(mapping):
+    if not _is_omegaconf(mapping):
         return mapping
     from pytest_modelhealth.spec.config.interpolation import resolved
 

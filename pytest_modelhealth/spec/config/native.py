@@ -26,6 +26,8 @@ def model_factory(data: Mapping[str, Any], source: ConfigSource, where: str) -> 
     calls = nodes_where(is_call, data)
     key = _model_key(data, calls, source)
     node, where = {**calls[key], "_partial_": False}, key_path(where, key)
+    if source.from_hydra and "_target_" in node:
+        node.setdefault("_convert_", "none")
     target_of(node, where)
     return lambda: instantiate(node, where)
 

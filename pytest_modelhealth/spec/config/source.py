@@ -27,6 +27,7 @@ class ConfigSource:
     root: Path
     hook: Any
     composed: bool = False  # its defaults and interpolations are already resolved
+    from_hydra: bool = False  # so its sections reach the user's code as OmegaConf's containers
     model_only: bool = False  # it is the model's section of a file that supplies options
     named_by: tuple[Path | None, ...] = ()  # the files whose `model` led here
 

@@ -10,7 +10,13 @@ from inspect import Parameter
 from types import ModuleType
 from typing import Any, get_args
 
-from pytest_modelhealth.errors import ArgumentError, ModelHealthError, add_note, did_you_mean
+from pytest_modelhealth.errors import (
+    ArgumentError,
+    ModelHealthError,
+    add_note,
+    did_you_mean,
+    import_extra,
+)
 from pytest_modelhealth.spec.config.arguments import (
     as_declared,
     check_arguments,
@@ -20,10 +26,19 @@ from pytest_modelhealth.spec.config.arguments import (
     unknown_argument,
 )
 from pytest_modelhealth.spec.config.quoted import minding_quotes
-from pytest_modelhealth.spec.config.tree import clear, key_path, map_leaves
+from pytest_modelhealth.spec.config.tree import clear, copied, key_path, map_leaves
 
 _DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")
 _CLASS_PATH_KEYS = ("class_path", "init_args", "dict_kwargs")
+
+
+class _Section(dict[Any, Any]):
+    """A dict with attributes too, as a plain file does not say whether it is meant for Hydra."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
 
 
 def is_call(node: object) -> bool:
@@ -38,7 +53,7 @@ def instantiate(node: Any, where: str, *args: Any) -> Any:
     if is_call(node):
         return _call(node, where, args)
     if isinstance(node, Mapping):
-        return {key: instantiate(child, key_path(where, key)) for key, child in node.items()}
+        return _Section({key: instantiate(one, key_path(where, key)) for key, one in node.items()})
     if type(node) in (list, tuple):
         return type(node)(instantiate(one, key_path(where, i)) for i, one in enumerate(node))
     return clear(node)
@@ -110,7 +125,27 @@ def _call(node: Mapping[str, Any], where: str, leading: tuple[Any, ...]) -> Any:
     waits = _flag(node, "_partial_", False) and not leading
     check_arguments(target, args, keywords, where, complete=not waits)
     with minding_quotes(target, args, keywords, where):
+        if str(node.get("_convert_")).lower() == "none":
+            args = list(map(_as_config, args))
+            keywords = {key: _as_config(value) for key, value in keywords.items()}
         return partial(target, *args, **keywords) if waits else _made(target, args, keywords, where)
+
+
+def _as_config(value: Any) -> Any:
+    """A section as Hydra passes it, unless it is told to convert."""
+    if type(value) not in (dict, _Section, list):
+        return value
+    create = import_extra("omegaconf", "hydra").OmegaConf.create
+    return create(copied(value), flags={"allow_objects": True})
+
+
+def _inheriting(value: Any, convert: Any) -> Any:
+    """The value, with the outer call's `_convert_` in each call that has none."""
+    if is_call(value):
+        return {"_convert_": convert, **value} if "_target_" in value else value
+    if isinstance(value, Mapping):
+        return {key: _inheriting(child, convert) for key, child in value.items()}
+    return [_inheriting(one, convert) for one in value] if type(value) is list else value
 
 
 def _made(target: Callable[..., Any], args: list[Any], keywords: dict[str, Any], where: str) -> Any:
@@ -138,6 +173,8 @@ def _hydra_arguments(
     keywords = {key: value for key, value in node.items() if key not in _DIRECTIVES}
     if not _flag(node, "_recursive_", True):
         return map_leaves(clear, list(args)), map_leaves(clear, keywords)
+    if "_convert_" in node:
+        args, keywords = _inheriting([list(args), keywords], node["_convert_"])
     return instantiate(list(args), key_path(where, "_args_")), {
         key: _argument(value, parameters.get(key), key_path(where, key))
         for key, value in keywords.items()
