@@ -109,7 +109,8 @@ def draw_all(value: Any, seed: int, stream: str, convert: Convert = lambda array
         identity = f"{keys}:{recipe.name}{recipe.sizes}"
         seen[identity] += 1
         entropy = [seed, zlib.crc32(identity.encode()), seen[identity]]
-        return _converted(sample(recipe, entropy), convert)
+        drawn = sample(recipe.name, recipe.sizes, dict(recipe.settings), recipe.edges, entropy)
+        return _converted(drawn, convert)
 
     return map_recipes(draw, value, stream)
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -14,18 +14,21 @@ from pytest_modelhealth.spec.fields import IGNORED, Fields
 from pytest_modelhealth.spec.sentences import sentences
 from pytest_modelhealth.spec.tokenizing import tokenized
 
-if TYPE_CHECKING:
-    from pytest_modelhealth.spec.recipes import Recipe
-
 LARGE = 100.0  # past where exp() overflows in float32, yet within float16
 
 _Array = NDArray[Any]
 
 
-def sample(recipe: Recipe, entropy: Sequence[int]) -> Any:
+def sample(
+    name: str,
+    sizes: Sequence[int],
+    settings: Mapping[str, Any],
+    edges: Sequence[str],
+    entropy: Sequence[int],
+) -> Any:
     """An array, a list of strings, or `Fields` of arrays."""
     rng = np.random.default_rng(entropy)
-    return _SAMPLERS[recipe.name](rng, recipe.edges, *recipe.sizes, **dict(recipe.settings))
+    return _SAMPLERS[name](rng, edges, *sizes, **settings)
 
 
 def _floats(values: _Array, edges: Sequence[str]) -> _Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from pathlib import Path
 
@@ -14,13 +14,6 @@ MAX_VALUES = 200_000
 
 TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep, which is the limit."
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _CAUSES = (
     (r"[=:]\s*[-+]?\d+,\d", "A number takes a decimal point, not a comma."),
     (r"^\s*(//|/\*)", "This format has no such comments."),
@@ -65,20 +58,10 @@ def syntax_error(text: str, name: str, line: int, problem: str) -> ModelHealthEr
 
 
 def _decoded(raw: bytes, name: str) -> str:
-    encoding = _encoding_of(raw)
+    encoding = json.detect_encoding(raw)
     try:
         return raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw[: error.start].decode(encoding, "replace").count("\n") + 1
         problem = f"this is not {encoding.upper()} text. Save the config as UTF-8."
         raise error_at(name, line, problem) from None
-
-
-def _encoding_of(raw: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows in the zero half of the first character, which is ASCII.
-    if len(raw) >= 2 and raw[:2].count(0) == 1:
-        return "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    return "utf-8"

@@ -37,16 +37,13 @@ _TRAPS = (
 _NO_BREAK_SPACE = re.compile(r"^ *(?:[\w.-]+: *)?\u00a0", re.MULTILINE)
 _TAGGED = {"str": str, "int": int, "float": float}
 _Base: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-# pytester can make yaml load again, and its C parser then still returns the first copy's classes.
-if not all(isinstance(event, yaml.Event) for event in yaml.parse("", _Base)):
-    _Base = yaml.SafeLoader
 
 
 class _Composer(_Base):  # type: ignore[misc]
     """Leaves a scalar with no tag and no quotes untyped, for `_plain` to read."""
 
-    def resolve(self, kind: type, value: str, implicit: Any) -> str:
-        if kind is yaml.ScalarNode and implicit[0]:
+    def resolve(self, kind: Any, value: str, implicit: Any) -> str:
+        if kind.id == "scalar" and implicit[0]:
             return "plain"
         return str(super().resolve(kind, value, implicit))
 
@@ -71,16 +68,18 @@ def _check_expansion(text: str, name: str) -> None:
     sizes: dict[str, int] = {}
     opened: list[tuple[str, int]] = []  # each open collection's anchor, and the count before it
     for event in yaml.parse(text, _Base):
-        if isinstance(event, yaml.CollectionEndEvent):
+        kind = type(event).__name__
+        if kind in ("MappingEndEvent", "SequenceEndEvent"):
             anchor, start = opened.pop()
             sizes[anchor] = count - start
-        elif isinstance(event, yaml.AliasEvent):
+        elif kind == "AliasEvent":
             if any(anchor == event.anchor for anchor, _ in opened):
                 raise _error(event, name, f"the alias *{event.anchor} contains itself.")
             count += sizes.get(event.anchor or "", 1)
-        elif isinstance(event, yaml.NodeEvent):
-            if isinstance(event, yaml.CollectionStartEvent):
-                opened.append((event.anchor or "", count))
+        elif kind in ("MappingStartEvent", "SequenceStartEvent"):
+            opened.append((event.anchor or "", count))
+            count += 1
+        elif kind == "ScalarEvent":
             count += 1
         if len(opened) > MAX_DEPTH:
             raise _error(event, name, TOO_DEEP)
@@ -89,16 +88,16 @@ def _check_expansion(text: str, name: str) -> None:
             raise _error(event, name, f"{problem} values.")
 
 
-def _value(node: yaml.Node, name: str) -> Any:
+def _value(node: Any, name: str) -> Any:
     tag = node.tag.removeprefix(_TAG)
-    if tag == "map" and isinstance(node, yaml.MappingNode):
+    if tag == "map" and node.id == "mapping":
         return _mapping(node, name)
-    if tag in ("seq", "python/tuple") and isinstance(node, yaml.SequenceNode):
+    if tag in ("seq", "python/tuple") and node.id == "sequence":
         items = [_value(child, name) for child in node.value]
         return items if tag == "seq" else tuple(items)
-    if tag in ("plain", "bool", "null") and isinstance(node, yaml.ScalarNode):
+    if tag in ("plain", "bool", "null") and node.id == "scalar":
         return _plain(node, name)
-    if tag in _TAGGED and isinstance(node, yaml.ScalarNode):
+    if tag in _TAGGED and node.id == "scalar":
         try:
             return _TAGGED[tag](node.value)
         except ValueError:
@@ -125,8 +124,8 @@ def _mapping(node: yaml.MappingNode, name: str) -> dict[Any, Any]:
     return {**inherited, **own}
 
 
-def _key(node: yaml.Node, name: str) -> Any:
-    if not isinstance(node, yaml.ScalarNode):
+def _key(node: Any, name: str) -> Any:
+    if node.id != "scalar":
         raise _error(node, name, "a key must be a name or a number.")
     key = _value(node, name)
     return node.value if isinstance(key, Unclear) else key

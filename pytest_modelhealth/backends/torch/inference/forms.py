@@ -22,6 +22,9 @@ _LARGEST = {1: 65536, 2: 512, 3: 64}
 _SEQUENCE_ARGUMENT = re.compile(
     r"query|key|value|^[qkv]$|src|source|target|tgt|trg|dec|memory|context"
 )
+_Convolution = (
+    nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+)
 _ROW_WISE = (
     nn.Linear,
     nn.ReLU,
@@ -74,7 +77,7 @@ def forms_for(model: nn.Module, forward: Forward, padded: bool) -> list[Form]:
 def _forms_of(layer: nn.Module, model: nn.Module) -> Iterator[Form]:
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
         yield _token_form(layer.num_embeddings, model)
-    elif isinstance(layer, nn.modules.conv._ConvNd):
+    elif isinstance(layer, _Convolution):
         yield _image_form(layer, model)
         if len(layer.kernel_size) == 1:
             yield _sequence_form(layer.in_channels or _LAZY_CHANNELS, model)
@@ -116,7 +119,7 @@ def _sequence_form(features: int, model: nn.Module) -> Form:
     return Form(lambda n, turn: synthetic.normal(*_axes(n, turn), features), _lengths(model))
 
 
-def _image_form(layer: nn.modules.conv._ConvNd, model: nn.Module) -> Form:
+def _image_form(layer: _Convolution, model: nn.Module) -> Form:
     axes, channels = len(layer.kernel_size), layer.in_channels or _LAZY_CHANNELS
     sides = _SIDES[axes]
     if layer.transposed:  # a generator, which starts from a small code
