@@ -11,8 +11,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from pytest_modelhealth.spec.fields import IGNORED, Fields
-from pytest_modelhealth.spec.sentences import sentences
-from pytest_modelhealth.spec.tokenizing import tokenized
+from pytest_modelhealth.spec.texts import sentences, tokenized
 
 LARGE = 100.0  # past where exp() overflows in float32, yet within float16
 

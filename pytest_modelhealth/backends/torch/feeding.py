@@ -17,8 +17,7 @@ from pytest_modelhealth.backends.torch.inference.calling import (
     fit_fields,
     is_settled,
 )
-from pytest_modelhealth.backends.torch.inference.hf_inputs import unfed_towers
-from pytest_modelhealth.backends.torch.inference.hf_labels import labels_for
+from pytest_modelhealth.backends.torch.inference.huggingface import labels_for, unfed_towers
 from pytest_modelhealth.backends.torch.inference.inputs import infer_inputs
 from pytest_modelhealth.backends.torch.inference.losses import InferredLoss, scalar_loss
 from pytest_modelhealth.backends.torch.inference.placing import Placer

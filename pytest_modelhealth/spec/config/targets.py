@@ -20,12 +20,12 @@ from pytest_modelhealth.errors import (
 from pytest_modelhealth.spec.config.arguments import (
     as_declared,
     check_arguments,
+    minding_quotes,
     missing_arguments,
     parameters_of,
     takes_numbers,
     unknown_argument,
 )
-from pytest_modelhealth.spec.config.quoted import minding_quotes
 from pytest_modelhealth.spec.config.tree import clear, copied, key_path, map_leaves
 
 _DIRECTIVES = ("_target_", "_args_", "_partial_", "_recursive_", "_convert_")

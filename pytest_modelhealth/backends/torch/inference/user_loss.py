@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from pytest_modelhealth.backends.torch.inference.outputs import predictions
-from pytest_modelhealth.backends.torch.inference.targets import RandomTargets
+from pytest_modelhealth.backends.torch.inference.placing import RandomTargets
 from pytest_modelhealth.backends.torch.trees import field
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
 from pytest_modelhealth.spec.config.targets import function_from
