@@ -188,7 +188,7 @@ class Health:
                 return np.zeros_like(present)
             rows = self._gather(paths, of, steps, layers)
             is_still: NDArray[np.bool_] = rows[..., ZEROS] == rows[..., COUNT]
-            return allowed[:, None] & is_still
+            return np.where(allowed[:, None], is_still, False)
 
         if role == "weight":
             return present

@@ -67,7 +67,8 @@ def _check_expansion(text: str, name: str) -> None:
     count = 0
     sizes: dict[str, int] = {}
     opened: list[tuple[str, int]] = []  # each open collection's anchor, and the count before it
-    for event in yaml.parse(text, _Base):
+    events: Any = yaml.parse(text, _Base)
+    for event in events:
         kind = type(event).__name__
         if kind in ("MappingEndEvent", "SequenceEndEvent"):
             anchor, start = opened.pop()
