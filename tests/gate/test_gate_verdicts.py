@@ -137,6 +137,10 @@ def test_a_waiver_in_one_tower_leaves_the_other_to_be_judged(project):
         project.edit(first, "right")
         project.gate()
         assert project.findings() == [("drift", "right.2.linear")]
+    project.write(TOWERS.replace('("drift", "structure")', '["structure"]'))
+    project.edit("wide-left", "left")
+    project.gate()
+    assert project.findings() == [("drift", "left.2.linear")]
 
 
 def test_an_allowed_freeze_or_rate_hides_no_other_change_of_the_optimizer(gated):
