@@ -126,3 +126,9 @@ def test_the_model_section_may_be_a_hugging_face_config():
         "vocab_size = 50\n",
     )
     assert examine("net.modelhealth.toml", checks=()).grad_norm("h.*").layers == ("h.0",)
+
+
+def test_an_option_with_no_effect_is_refused_with_the_file_s_name():
+    write("net.modelhealth.toml", 'train = "python train.py"\nclip_norm = 1.0')
+    with pytest.raises(ModelHealthError, match=r"net.modelhealth.toml: .*clip_norm"):
+        examine("net.modelhealth.toml")

@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from pytest_modelhealth.exam.hooks import standalone_hook
+from pytest_modelhealth.exam.hooks import current_hooks
 from pytest_modelhealth.spec.config.load import load_options
 from pytest_modelhealth.spec.config.user_code import importable
 from pytest_modelhealth.spec.options import validated
@@ -23,7 +23,7 @@ def options_of(config, overrides=(), component=None, user_dir=None):
         component=component,
         user_dir=user_dir,
         root=Path.cwd(),
-        hook=standalone_hook(),
+        hook=current_hooks().relay,
     )
 
 

@@ -18,7 +18,7 @@ from pytest_modelhealth.spec.config.targets import function_from, instantiate, i
 from pytest_modelhealth.spec.config.tree import children, clear
 from pytest_modelhealth.spec.config.user_code import importable
 from pytest_modelhealth.spec.expressions import value_of
-from pytest_modelhealth.spec.options import NAMES, merged, validated
+from pytest_modelhealth.spec.options import NAMES, merged, refuse_unused, validated
 
 
 def load_option_file(source: ConfigSource) -> dict[str, Any]:
@@ -38,7 +38,8 @@ def load_option_file(source: ConfigSource) -> dict[str, Any]:
         here = [one for one in source.overrides if _section(one) in given]
         onward = tuple(one for one in source.overrides if _section(one) not in given)
         given = overridden(given, here, source.name)
-        options = _checked({key: _built(key, one, source) for key, one in given.items()}, source)
+        built = {key: _built(key, one, source) for key, one in given.items()}
+        options = _checked(built, source, model)
         if model is None and "train" not in options:
             raise ModelHealthError(f"{source.name} names no model. Add a model or a train key.")
         brought = {"model": None} if model is None else load(_model_source(model, onward, source))
@@ -128,8 +129,9 @@ def _built(key: str, value: Any, source: ConfigSource) -> Any:
     return instantiate(value, where)
 
 
-def _checked(options: Mapping[str, Any], source: ConfigSource) -> dict[str, Any]:
+def _checked(options: Mapping[str, Any], source: ConfigSource, model: Any = None) -> dict[str, Any]:
     try:
+        refuse_unused({**options, "model": model})
         return validated(options)
     except ModelHealthError as error:
         raise type(error)(f"{source.name}: {error}") from None
