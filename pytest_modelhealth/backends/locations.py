@@ -76,8 +76,13 @@ class Locator:
             shown = _without_folders(filename.removeprefix(self._root)).replace(os.sep, "/")
             location = self._known[filename, line] = f"{shown}:{line}"
             if text := linecache.getline(filename, line).strip():
-                self._header.sources[location] = redact(text)[:400]
+                self._header.sources[location] = _shown_line(text)
         return location
+
+
+@lru_cache(maxsize=4096)
+def _shown_line(text: str) -> str:
+    return redact(text)[:400]
 
 
 def _without_folders(filename: str) -> str:

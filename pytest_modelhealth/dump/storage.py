@@ -21,6 +21,7 @@ from pytest_modelhealth.dump.records import Chunk, Header
 from pytest_modelhealth.dump.statistics import to_stored
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.files import cannot_write, write_atomically
+from pytest_modelhealth.redaction import redact
 
 
 class FolderStore:
@@ -99,7 +100,8 @@ class FolderStore:
 
     def _write_header(self, header: Header, *, finished: bool) -> None:
         part = replace(self._part, finished=finished)
-        content = layout.seal({"part": part, "header": header})
+        skipped = {kind: redact(why) for kind, why in header.skipped.items()}  # they quote errors
+        content = layout.seal({"part": part, "header": replace(header, skipped=skipped)})
         write_atomically(self._folder / layout.HEADER, content)
         self._part, self._revision, self._tensors = part, header.revision, len(header.tensors)
 

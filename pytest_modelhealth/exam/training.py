@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -31,7 +32,7 @@ def run_training(options: Options, setting: Setting) -> Health:
     if not callable(options.train):
         return run_command(options, setting)
     check_training(options.train)
-    return sandboxed(lambda sandbox: _run_function(options, setting, sandbox), setting)
+    return sandboxed(partial(_run_function, options, setting), setting)
 
 
 def _run_function(options: Options, setting: Setting, sandbox: Sandbox) -> Health:

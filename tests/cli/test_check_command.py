@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from pytest_modelhealth.cli import main
+from tests.support.dumps import build
 from tests.support.project import run
 
 # None in sys.modules makes an import fail, as on a machine without the package.
@@ -40,6 +41,13 @@ def test_a_dump_gives_the_live_findings_without_torch(pytester):
 def test_a_healthy_dump_exits_with_zero(pytester, capsys, options):
     assert main(["check", dump_of(pytester, options)[0]]) == 0
     assert capsys.readouterr().out.endswith("No findings.\n")
+
+
+def test_a_partial_dump_is_not_called_healthy(tmp_path, capsys):
+    build([{"fc:output": [1.0, 2.0]}], folder=tmp_path, finish=False)
+    assert main(["check", str(tmp_path)]) == 2
+    output = capsys.readouterr().out
+    assert "did not finish" in output and "No findings" not in output
 
 
 def test_the_layer_table_is_capped_until_all_is_asked_for(pytester, capsys):

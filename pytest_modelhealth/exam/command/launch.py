@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
@@ -34,7 +35,7 @@ _SECONDS_TO_UNWIND = 10.0  # for the program's own `finally` clauses, once it is
 
 def run_command(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
-    return sandboxed(lambda sandbox: _run(options, setting, sandbox), setting)
+    return sandboxed(partial(_run, options, setting), setting)
 
 
 def _run(options: Options, setting: Setting, sandbox: Sandbox) -> Health:

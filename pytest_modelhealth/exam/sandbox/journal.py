@@ -158,7 +158,7 @@ class Journal:
             for content in journal.glob("*/content"):
                 with suppress(FileNotFoundError):
                     if content.samefile(path):
-                        shutil.copy2(content, draft := draft_beside(content))
+                        _copy(content, draft := draft_beside(content))
                         draft.replace(content)
 
     def _journals(self) -> Iterator[Path]:
@@ -214,7 +214,7 @@ def _describe(path: Path, folder: Path, *, in_place: bool) -> None:
             if stat.S_ISLNK(status.st_mode):
                 entry["target"] = os.readlink(path)
             elif stat.S_ISREG(status.st_mode):
-                (shutil.copy2 if in_place else _link_or_copy)(path, folder / "content")
+                (_copy if in_place else _link_or_copy)(path, folder / "content")
     (folder / "entry.json").write_text(json.dumps(entry))
 
 
@@ -222,7 +222,13 @@ def _link_or_copy(source: str | Path, target: str | Path) -> None:
     try:
         os.link(source, target)
     except OSError:  # another file system
-        shutil.copy2(source, target)
+        _copy(source, target)
+
+
+def _copy(source: str | Path, target: str | Path) -> None:
+    shutil.copy2(source, target)
+    with suppress(OSError, AttributeError):  # the owner matters if we are root, as in a container
+        os.chown(target, os.stat(source).st_uid, os.stat(source).st_gid)
 
 
 def _put_back(path: Path, entry: dict[str, Any], content: Path) -> bool:

@@ -25,13 +25,13 @@ from pytest_modelhealth.exam.sandbox.journal import Journal
 T = TypeVar("T")
 
 # Name, numbers on x86-64 and arm64, and for each changed path the places of its folder and name.
-_CALLS = [
+_CALLS: list[Any] = [
     ("open", 2, None, [(None, 0)]),
     ("open", 257, 56, [(0, 1)]),
     ("openat2", 437, 437, [(0, 1)]),
     ("truncate", 85, None, [(None, 0)]),
     ("truncate", 76, 45, [(None, 0)]),
-    ("truncate", 77, 46, [(0, None)]),
+    ("resize", 77, 46, [(0, None)]),
     ("rename", 82, None, [(None, 0), (None, 1)]),
     ("rename", 264, 38, [(0, 1), (2, 3)]),
     ("rename", 316, 276, [(0, 1), (2, 3)]),
@@ -45,6 +45,7 @@ _CALLS = [
     ("create", 88, None, [(None, 1)]),
     ("create", 266, 36, [(1, 2)]),
 ]
+_AS_FLAGS = {"truncate": os.O_TRUNC, "resize": os.O_RDWR}  # databases resize their open files
 _MACHINES = {"x86_64": (1, 0xC000003E, 317), "aarch64": (2, 0xC00000B7, 277)}  # column, arch, call
 _LOAD, _IF_EQUAL, _IF_ANY, _RETURN = 0x20, 0x15, 0x45, 0x06
 _ALLOW, _NOTIFY = 0x7FFF0000, 0x7FC00000
@@ -76,8 +77,7 @@ class Supervisor:
 
     def _calls(self) -> dict[int, Any]:
         column = self._machine[0] if self._machine else 0
-        calls: list[Any] = _CALLS
-        return {call[column]: (call[0], call[3]) for call in calls if call[column] is not None}
+        return {call[column]: (call[0], call[3]) for call in _CALLS if call[column] is not None}
 
     def _filter_this_thread(self) -> None:
         assert self._machine
@@ -108,7 +108,7 @@ class Supervisor:
         """The error number with which the call must fail, or 0."""
         try:
             names = [_path(pid, arguments, *place) for place in places]
-            flags = arguments[places[0][1] + 1] if kind == "open" else os.O_TRUNC
+            flags = arguments[places[0][1] + 1] if kind == "open" else _AS_FLAGS.get(kind, 0)
             if kind == "openat2":
                 flags = int.from_bytes(_read(pid, arguments[2], 8), sys.byteorder)
         except (OSError, OverflowError):
