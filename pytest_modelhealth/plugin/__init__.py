@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _EXAMINATION: pytest.StashKey[Examination] = pytest.StashKey()
 _FIXTURE = "_modelhealth_examination"
-_HITS = "pytest_modelhealth.dump.hits"  # until it is imported, there are no hits to show
+_HITS = "pytest_modelhealth.dump.watchpoints"  # until it is imported, there are no hits to show
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pytest
 
-from pytest_modelhealth.dump.hits import WatchpointHit, table
+from pytest_modelhealth.dump.watchpoints import WatchpointHit, table
 
 _LAST_TABLE: pytest.StashKey[list[str]] = pytest.StashKey()
 

@@ -14,9 +14,10 @@ import pytest
 from pytest_modelhealth.plugin import flags
 
 if TYPE_CHECKING:
+    from pytest_modelhealth.gate.folders import Presence
     from pytest_modelhealth.plugin.private import TerminalReporter
 
-_BASELINES = pytest.StashKey[list[tuple[Path, str, str]]]()  # each with its test and its presence
+_BASELINES = pytest.StashKey[list[tuple[Path, str, "Presence"]]]()  # each with its test
 _NARROWING = (
     "keyword",
     "markexpr",
