@@ -73,6 +73,7 @@ class Parameter:
     group: int | None = None
     sharded: bool = False  # its statistics cover this rank's shard only
     replicated: bool = False  # DDP is meant to keep it equal on all ranks
+    flattened: bool = False  # FSDP keeps it in one tensor with others
 
 
 @dataclass(slots=True, unsafe_hash=True)  # a frozen one takes four times as long to make

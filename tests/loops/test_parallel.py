@@ -101,6 +101,10 @@ def test_watchpoints_see_the_values_of_one_process(folder, scenario):
         np.testing.assert_allclose(value, theirs[name], atol=1e-5, err_msg=name)
 
 
+def test_an_unused_layer_is_found_in_a_flat_parameter(folder):
+    assert named(health_of(folder / "unused")) == [("no-gradient", "spare")]
+
+
 @pytest.mark.parametrize("scenario", ["by-hand", "by-hand-2d"])
 def test_tensors_split_by_hand_are_shards(folder, scenario):
     health = health_of(folder / scenario)

@@ -130,6 +130,8 @@ def scenarios(folder, rank):
         for use_orig_params in (False, True):
             model = flattened(strategy, use_orig_params, (within, data))
             run(f"{strategy.name}-{use_orig_params}", model)
+    (model := Net()).spare = nn.Linear(7, 40)
+    run("unused", FullyShardedDataParallel(model, device_id=torch.device("cpu")))
     run("fsdp2", fully_shard(Net(), mesh=line))
     run("hsdp", fully_shard(Net(), mesh=grid))
     run("tensor", by_tensor(line), 0, 1)

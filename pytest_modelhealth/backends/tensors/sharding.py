@@ -83,6 +83,7 @@ class Shard:
     def describe(self, info: Parameter, tensor: Tensor) -> None:
         info.shape = list(tensor.shape if self.shape is None else self.shape)
         info.sharded, info.replicated = bool(self.split_over), self.is_replicated
+        info.flattened = self.index is not None
 
 
 WHOLE = Shard()
