@@ -50,7 +50,7 @@ def reseed(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     # torch.manual_seed would also queue a seed for accelerators that start after the run.
-    torch.default_generator.manual_seed(seed)
+    torch.set_rng_state(torch.Generator().manual_seed(seed).get_state())
     if module := _accelerator():
         module.manual_seed(seed)
 

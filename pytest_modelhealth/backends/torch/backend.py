@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -25,7 +25,11 @@ def run(job: Job) -> Callable[[], Any]:
         state = ModelState(model)
         state.copy_trainable()
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            state.guarded() if state else nullcontext(),
+        ):
             runner = _train(model, job, state)
             return _evaluate(runner, model, job, now=state is not None)
     finally:
@@ -71,14 +75,13 @@ def _evaluate(runner: Runner, model: nn.Module, job: Job, *, now: bool) -> Calla
     """With no probe and no listener to want it, the prediction waits until someone asks."""
     __tracebackhide__ = True
     prober, hook = runner.prober, job.hook
-    hooks = hook.pytest_modelhealth_evaluation_start, hook.pytest_modelhealth_evaluation_end
     if not prober.is_active:
         job.record.pending_flow = prober.trace_flow
-        if not now and not any(one.get_hookimpls() for one in hooks):
+        if not now and not hook.needs_evaluation:
             return prober.predict
-    hook.pytest_modelhealth_evaluation_start(model=model)
+    hook.evaluation_start(model)
     prediction = prober.after_training()
-    hook.pytest_modelhealth_evaluation_end(model=model, prediction=prediction)
+    hook.evaluation_end(model, prediction)
     # If the eval pass raised, asking for the prediction raises that error again.
     return prober.predict if prediction is None else lambda: prediction
 

@@ -1,4 +1,4 @@
-"""Our function modes, and keeping our own tensor operations out of the user's modes."""
+"""Our function and dispatch modes, and keeping our own operations out of the user's."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch._C import (
     DisableTorchFunction,
     _len_torch_dispatch_stack,
@@ -13,8 +14,9 @@ from torch._C import (
     _pop_torch_dispatch_stack,
     _push_on_torch_dispatch_stack,
 )
+from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
-from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def unobserved() -> AbstractContextManager[Any]:
@@ -77,8 +79,31 @@ def drop_closed_modes() -> None:
 
 
 def _rearrange(*new: FunctionMode) -> None:
-    """A user's block pops whichever mode is on top, and a default device's the lowest."""
+    """A user's block pops whichever mode is on top, and `set_default_device` the lowest."""
     modes = [_pop_mode() for _ in range(_len_torch_function_stack())][::-1]
-    for mode in sorted([*new, *modes], key=lambda mode: not isinstance(mode, DeviceContext)):
+    lowest = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    for mode in sorted([*new, *modes], key=lambda mode: mode is not lowest):
         if not isinstance(mode, FunctionMode) or mode.is_open:
             _push_mode(mode)
+
+
+class OperationMode(TorchDispatchMode):
+    """Has `handle(operation, args, kwargs)` run each operation of this thread."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handle: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        __tracebackhide__ = True
+        if isinstance(func, OpOverload):
+            return self._handle(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+def by_name(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operation's arguments, with the defaults of those left out."""
+    defaults = {one.name: one.default_value for one in operation._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs

@@ -65,7 +65,7 @@ class Runner:
         hook = self._job.hook
         with self.recorder.listening():
             for step in range(self._options.steps):
-                hook.pytest_modelhealth_step_start(model=self._model, step=step)
+                hook.step_start(self._model, step)
                 try:
                     loss = self._step(step)
                 except (RuntimeError, ValueError):
@@ -74,7 +74,7 @@ class Runner:
                         self.recorder.discard_step()
                         break
                     raise
-                hook.pytest_modelhealth_step_end(model=self._model, step=step, loss=loss)
+                hook.step_end(self._model, step, loss)
         self._clear_gradients()
         self.recorder.weights.release()
         self._optimizer.state.clear()

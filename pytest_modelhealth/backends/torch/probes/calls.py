@@ -135,7 +135,7 @@ class Stack:
                     entered(frame)
             self.frames.append(frame)
             try:
-                if self.spares_fast_paths and _may_take_fast_path(module):
+                if self.spares_fast_paths and may_take_fast_path(module):
                     with DisableTorchFunction():
                         output = call(module, *args, **kwargs)
                 else:
@@ -154,7 +154,7 @@ class Stack:
         return not is_wrapper and next(module.parameters(), None) is not None
 
 
-def _may_take_fast_path(module: nn.Module) -> bool:
+def may_take_fast_path(module: nn.Module) -> bool:
     """A function mode would turn the fused encoder off, and so change the recorded numbers."""
     if module.training or not isinstance(module, _FAST_PATHS):
         return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from pytest_modelhealth.dump.records import Node
 
 # Past this many, a container stands for its sources, or a residual stream would list every block.
 MOST_SOURCES = 32
+# Past this many, the cuts of one line count as one, or a recurrence would take quadratic time.
+MOST_CUTS = 16
 SQUASHES = ("softmax", "log_softmax", "sigmoid", "tanh", "relu")
 _KEEP_VALUES = frozenset(
     """
@@ -63,6 +66,7 @@ class Flow:
         self.cuts: list[Cut] = []
         self._stack = stack
         self._nodes = stack.layout.header.nodes
+        self._cuts_at: defaultdict[tuple[str | None, ...], list[Cut]] = defaultdict(list)
         self._no_grad: Cut | None = None
         self._last_at: dict[int, tuple[Any, Tag, torch.Size]] = {}  # what was made at an address
         self._entered: set[str] = set()
@@ -135,14 +139,18 @@ class Flow:
             cut = Cut(self._stack.path, self._stack.location(), op.name, producer)
             calls = (self._nodes[name].class_name for name in self.tag(inputs[0]).calls)
             cut.is_loss_term = op.name in ("item", "float") and any(map(is_loss, calls))
-        elif self._no_grad is None:
-            cut = self._no_grad = self._no_grad_cut()
+            cut = self._listed(cut)
         else:
-            self._no_grad.roots += roots
-            return self._no_grad
+            cut = self._no_grad = self._no_grad or self._listed(self._no_grad_cut())
         cut.roots += roots
-        self.cuts.append(cut)
         return cut
+
+    def _listed(self, cut: Cut) -> Cut:
+        alike = self._cuts_at[cut.layer, cut.location, cut.operation, cut.producer]
+        if len(alike) < MOST_CUTS:
+            alike.append(cut)
+            self.cuts.append(cut)
+        return alike[-1]
 
     def _no_grad_cut(self) -> Cut:
         """Blame the layer that turned autograd off, not the first one to run without it."""

@@ -7,11 +7,13 @@ non-finite storage carries the origin of its values, and only the one that arriv
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from pytest_modelhealth.backends.probing import CannotProbe
 from pytest_modelhealth.backends.tensors.unpacking import is_strided
 from pytest_modelhealth.backends.torch.probes.calls import Frame
 from pytest_modelhealth.backends.torch.probes.subject import Replay, Subject, Trial
@@ -98,7 +100,9 @@ def _replay(trial: Trial, replay: Replay) -> _Origin | None:
 
     trial.stack.on_enter.append(mark_inputs)
     trial.stack.on_leave.append(keep_outputs)
-    with origins, trace.tracing():
+    loss = torch.zeros(())
+    # A loss that cannot be repeated still leaves the model's outputs to look at.
+    with origins, trace.tracing(), suppress(CannotProbe):
         loss = replay()
         if loss.requires_grad:
             loss.backward()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -17,6 +17,8 @@ from pytest_modelhealth.backends.seeding import RandomState, reseed
 from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.intercept import announcing_forward, listening_alone
 from pytest_modelhealth.backends.torch.layout import Layout
+from pytest_modelhealth.backends.torch.modes import no_dispatch_modes
+from pytest_modelhealth.backends.torch.private_draws import private_draws
 from pytest_modelhealth.backends.torch.probes.calls import Stack
 from pytest_modelhealth.backends.torch.state import ModelState
 from pytest_modelhealth.backends.torch.trees import copied
@@ -74,24 +76,19 @@ class Subject(ProbeLog):
         may_sync = mode != "eval" and self.header.run.world_size > 1
         if may_sync and any(isinstance(module, nn.SyncBatchNorm) for module in model.modules()):
             raise CannotProbe("a further pass through SyncBatchNorm would need every rank")
-        was_training, random_state, state = model.training, RandomState(), ModelState(model)
-        trial = Trial(self, state)
-        try:
+        modules = self.layout.modules()
+        with no_dispatch_modes(), private_draws(modules), _put_back(model, mode) as state:
+            trial = Trial(self, state)
             with (
                 warnings.catch_warnings(),
                 torch.compiler.set_stance("force_eager"),
                 listening_alone(trial.stack.listener),
-                announcing_forward(self.layout.modules()),
+                announcing_forward(modules),
                 torch.enable_grad(),
             ):
                 warnings.simplefilter("ignore")
                 _set_mode(model, mode)
                 yield trial
-        finally:
-            if mode != "train":
-                model.train(was_training)  # an override of `train` may do more than set a flag
-            state.restore()
-            random_state.restore()
 
 
 class Trial:
@@ -110,6 +107,18 @@ class Trial:
         self.seeded = RandomState()
         with self.subject.autocast():
             return call.layer.module(*args, **kwargs)
+
+
+@contextmanager
+def _put_back(model: nn.Module, mode: Mode) -> Iterator[ModelState]:
+    was_training, state = model.training, ModelState(model, through_code=True)
+    with ExitStack() as stack:
+        stack.callback(RandomState().restore)
+        stack.callback(state.restore)
+        stack.enter_context(state.guarded())
+        if mode != "train":
+            stack.callback(model.train, was_training)  # an override may do more than set a flag
+        yield state
 
 
 def _set_mode(model: nn.Module, mode: Mode) -> None:

@@ -8,11 +8,20 @@ from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction
+from torch.autograd.function import BackwardCFunction
 
 from pytest_modelhealth.backends.torch.capture.activations import INPUT, OUTPUT, Activations
 from pytest_modelhealth.backends.torch.graphs import graph_root
 from pytest_modelhealth.backends.torch.layout import Layer
-from pytest_modelhealth.backends.torch.probes.calls import Frame, Op, Stack, is_loss, seeing_calls
+from pytest_modelhealth.backends.torch.modes import unobserved
+from pytest_modelhealth.backends.torch.probes.calls import (
+    Frame,
+    Op,
+    Stack,
+    is_loss,
+    may_take_fast_path,
+    seeing_calls,
+)
 from pytest_modelhealth.backends.torch.probes.choices import CHOICES, Choices
 from pytest_modelhealth.backends.torch.probes.collapse import SUMS, Sums
 from pytest_modelhealth.backends.torch.probes.flow import Cut, Flow
@@ -54,7 +63,8 @@ class Watcher:
             for name, handle in part.handlers().items()
         }
         self._call_layers: dict[tuple[str, str, str | None], Layer] = {}
-        stack.on_leave.append(self._leave)
+        self._first_node = torch.autograd._get_sequence_nr()
+        stack.on_leave.insert(0, self._leave)  # before the flow tags the output
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -62,13 +72,28 @@ class Watcher:
             yield
 
     def note_loss(self, loss: torch.Tensor) -> None:
-        with DisableTorchFunction():
+        with unobserved():
             self.cuts_in_loss |= self.flow.tag(loss).cuts
             self.loss_roots.append(graph_root(loss))
 
     def _leave(self, frame: Frame, output: Any) -> None:
+        if not may_take_fast_path(frame.layer.module):
+            self._notice_unseen(tensors_in(output), frame.layer)
         if not self._stack.frames:
             self.outputs.append([graph_root(t) for t in tensors_in(output) if t.requires_grad])
+
+    def _notice_unseen(self, tensors: list[torch.Tensor], layer: Layer) -> None:
+        """A new tensor that no call returned comes from code that a function mode cannot enter."""
+        for tensor in tensors if self._activations else ():
+            if self.flow.tags.get(tensor) is None and self._is_opaque(tensor.grad_fn):
+                where = f"layer {layer.node.name}" if layer.node.name else "the model"
+                reason = "runs code that cannot be looked into, such as TorchScript or vmap"
+                self._subject.skip(f"{where} {reason}", *UNIT_KINDS)
+
+    def _is_opaque(self, node: Any) -> bool:
+        if node is None or node._sequence_nr() < self._first_node:
+            return False
+        return not isinstance(node, BackwardCFunction)  # whose forward is Python, and was seen
 
     def _handle(self, op: Op, func: Any) -> Any:
         __tracebackhide__ = True
@@ -97,6 +122,7 @@ class Watcher:
         if not learned and not torch.is_grad_enabled():
             return None
         if frames:
+            self._notice_unseen(learned, frames[-1].layer)
             for tensor in learned:
                 self.strays.see(tensor)
         if op.name in self._handlers and torch.is_grad_enabled():
