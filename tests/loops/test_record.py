@@ -302,7 +302,7 @@ def test_set_dump_takes_effect_in_the_middle_of_training():
     assert torch.equal(torch.tensor(second.value()), model[2].weight.grad)
 
 
-def test_an_error_unpatches_torch_and_leaves_a_finished_dump(tmp_path):
+def test_an_error_unpatches_torch_and_leaves_a_partial_dump(tmp_path):
     before = patched_places()
     with pytest.raises(KeyError), record(model := mlp(), to=tmp_path):
         train(model, 2)
@@ -310,7 +310,8 @@ def test_an_error_unpatches_torch_and_leaves_a_finished_dump(tmp_path):
         raise KeyError
     assert patched_places() == before
     dump = DumpAnalyzer(tmp_path)
-    assert (dump.get_iterations(), dump.partial) == ([0, 1], None)
+    assert dump.get_iterations() == [0, 1]
+    assert dump.partial
 
 
 def test_a_folder_that_is_not_a_dump_is_left_alone(tmp_path):

@@ -311,3 +311,45 @@ def test_a_loop_with_no_backward_pass_is_one_finding():
     (finding,) = examine(train=main).findings
     assert (finding.kind, finding.layer) == ("no-gradient", "loss")
     assert "loss.backward()" in finding.hint
+
+
+def test_an_optimizer_that_lags_past_the_stop_is_skipped_and_a_forgotten_one_is_named():
+    def lagging():
+        model = mlp()
+        slow, fast = (torch.optim.Adam(model[index].parameters()) for index in (0, 2))
+        for step in range(1, 1000):
+            fast.zero_grad()
+            loss_of(model).backward()
+            fast.step()
+            if step % 100 == 0:
+                slow.step()
+                slow.zero_grad()
+
+    def forgetful():
+        model = mlp()
+        slow, fast = (torch.optim.Adam(model[index].parameters()) for index in (0, 2))
+        while True:
+            slow.zero_grad()
+            train(model, 1, fast)
+
+    health = examine(train=lagging, steps=1)
+    assert named(health) == []
+    assert "not-updated" in health.skipped
+    assert named(examine(train=forgetful, steps=1)) == [("not-updated", "0")]
+
+
+@pytest.mark.parametrize(
+    ("factor", "is_search"), [(lambda step: 1.2**step, True), (lambda step: step + 1, False)]
+)
+def test_a_search_for_the_learning_rate_is_not_taken_for_the_training(factor, is_search):
+    def main():
+        model = mlp()
+        optimizer = torch.optim.Adam(model.parameters(), lr=1e-7)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        while True:
+            train(model, 1, optimizer)
+            scheduler.step()
+
+    health = examine(train=main)
+    health.assert_healthy()
+    assert ("search" in health.skipped.get("unstable-step", "")) == is_search

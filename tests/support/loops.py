@@ -47,6 +47,11 @@ def patched_places():
     return (
         nn.Module.__call__,
         torch.autograd.backward,
+        torch.Tensor.backward,
+        vars(torch.autograd.function._SingleLevelFunction).get("apply"),
+        vars(torch.amp.GradScaler).get("__init_subclass__"),
+        torch._dynamo.eval_frame._maybe_set_eval_frame,
+        nn.Linear.forward,
         torch.optim.Optimizer.__init__,
         torch.amp.GradScaler.scale,
         torch.amp.GradScaler.step,

@@ -100,6 +100,22 @@ def announcing_forward(modules: Iterable[nn.Module]) -> Iterator[None]:
                     cls.forward = forward.__wrapped__  # type: ignore[attr-defined]
 
 
+@contextmanager
+def unpatched() -> Iterator[None]:
+    """Modules as torch has them, for the compiler. Nobody may start or stop listening inside."""
+    patches = [(cls, "forward", vars(cls)["forward"]) for cls in _announcers]
+    patches = [patch for patch in patches if patch[2].__code__.co_filename == __file__]
+    if nn.Module.__call__ is _listeners.outermost:
+        patches.append((nn.Module, "__call__", _listeners.outermost))
+    for cls, name, ours in patches:
+        setattr(cls, name, ours.__wrapped__ if name == "forward" else _listeners._originals[0])
+    try:
+        yield
+    finally:
+        for patch in patches:
+            setattr(*patch)
+
+
 def _announced(original: FunctionType) -> Call:
     # TorchScript reads the original's source, but looks its names up in the wrapper's globals.
     # So the wrapper gets the original's, and can use none of this file's.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from types import FrameType
+from itertools import pairwise
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -23,8 +25,8 @@ def parameter_ids(module: nn.Module) -> set[int]:
     return set(map(id, module.parameters()))
 
 
-def variables() -> Iterator[tuple[str, Any]]:
-    """What the running code refers to by name, the outermost frame first."""
+def _program_frames() -> list[FrameType]:
+    """The innermost first."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
@@ -33,7 +35,12 @@ def variables() -> Iterator[tuple[str, Any]]:
             break  # we called the program, and what lies beyond is the test's
         frames += [] if package[0] in _NOT_THE_PROGRAM else [frame]
         frame = frame.f_back
-    for frame in reversed(frames):
+    return frames
+
+
+def variables() -> Iterator[tuple[str, Any]]:
+    """What the running code refers to by name, the outermost frame first."""
+    for frame in reversed(_program_frames()):
         used = [name for name in frame.f_code.co_names if name in frame.f_globals]
         local = dict(frame.f_locals)
         owner = local.pop("self", None)
@@ -41,6 +48,31 @@ def variables() -> Iterator[tuple[str, Any]]:
         yield from ((name, frame.f_globals[name]) for name in used)
         with suppress(AttributeError):  # the attributes of a trainer object
             yield from list(object.__getattribute__(owner, "__dict__").items())
+
+
+def is_never_stepped(optimizer: object) -> bool:
+    """Whether the running code has it in a variable that it neither steps nor hands on."""
+    uses = [
+        following
+        for frame in _program_frames()
+        for name, value in frame.f_locals.items()
+        if value is optimizer
+        for following in (*_after_loads(frame.f_code, name), "zero_grad")
+    ]
+    return optimizer is None or (bool(uses) and {None, "step"}.isdisjoint(uses))
+
+
+def _after_loads(code: CodeType, name: str) -> Iterator[str | None]:
+    """The attribute that each use of a variable reads, or None where it is used whole."""
+    instructions = [one for one in dis.get_instructions(code) if one.opname != "EXTENDED_ARG"]
+    for one, following in pairwise(instructions):
+        loaded = one.argval if isinstance(one.argval, tuple) else (one.argval,)
+        if "LOAD" in one.opname and one.opname != "LOAD_CONST" and name in loaded:
+            is_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD") and loaded[-1] == name
+            yield following.argval if is_attribute else None
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _after_loads(inner, name)
 
 
 def live_modules() -> list[nn.Module]:
