@@ -48,9 +48,9 @@ def merge(records: Sequence[Record]) -> Record:
 class _Total:
     """A running merge, which holds one rank's rows at a time."""
 
-    def __init__(self, count: int) -> None:
-        self.rows = empty_rows(count)
-        self.all_alike = np.ones(count, dtype=bool)
+    def __init__(self, compared: Mask) -> None:
+        self.rows = empty_rows(len(compared))
+        self.all_alike = compared.copy()  # those of them that every rank so far has alike
         self.first: Rows | None = None
 
     def add(self, rows: Rows, is_new: Mask) -> None:
@@ -128,21 +128,21 @@ class _MergedStore(ReadOnly):
 
     def _merge_step(self, step: int) -> list[Chunk]:
         count = len(self._tensors)
-        totals: dict[int, _Total] = defaultdict(lambda: _Total(count))
+        totals: dict[int, _Total] = defaultdict(lambda: _Total(self._is_unbatched))
         unknown: dict[int, Mask] = defaultdict(self._is_partial.copy)
         losses: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
         rates: dict[int, tuple[float, ...]] = {}
         for batch, indices in self._batches.items():
             copies: dict[int, Copies] = defaultdict(lambda: Copies(are_alike))
             for index, chunk, rows in self._chunks_of(indices, step):
-                seen = copies[chunk.optimizer]
-                activations = np.where(self._is_activation[:, None], rows, 0)
-                new_label, labels = len(seen.kept), seen.label(index, activations)
-                is_first = self._shards.firsts[index, :count] == index
-                is_new = np.where(self._is_activation, labels == new_label, is_first)
-                totals[chunk.optimizer].add(rows, is_new)
-                if labels.any():
+                is_new = self._is_activation | (self._shards.firsts[index, :count] == index)
+                if len(indices) > 1:
+                    seen = copies[chunk.optimizer]
+                    activations = np.where(self._is_activation[:, None], rows, 0)
+                    new_label, labels = len(seen.kept), seen.label(index, activations)
+                    is_new &= ~self._is_activation | (labels == new_label)
                     unknown[chunk.optimizer] |= self._addends(labels > 0, varies(rows))
+                totals[chunk.optimizer].add(rows, is_new)
                 rates[chunk.optimizer] = rates.get(chunk.optimizer) or chunk.rates
                 if chunk.loss is not None:
                     losses[chunk.optimizer][batch].append(chunk.loss)
@@ -175,7 +175,7 @@ class _MergedStore(ReadOnly):
     def _finish(self, total: _Total, unknown: Mask, step: int, batches: int) -> Rows:
         rows = total.rows
         # One process computes once what does not depend on the batch, such as a position table.
-        once = total.all_alike & self._is_unbatched & varies(rows) & ~self._is_gradient
+        once = total.all_alike & varies(rows) & ~self._is_gradient
         if total.first is not None and len(self._batches) > 1:
             rows[once] = total.first[once]
             unknown[self._gradients] |= once[self._outputs]

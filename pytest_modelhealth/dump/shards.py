@@ -44,6 +44,8 @@ def relative_gap(first: Rows, other: Rows) -> NDArray[np.float64]:
 
 
 def are_alike(first: Rows, other: Rows) -> Mask:
+    if np.array_equal(first, other):
+        return np.ones(first.shape[:-1], bool)
     is_same_size = first[..., COUNT] == other[..., COUNT]
     is_same_kind = nonfinite_rows(first) == nonfinite_rows(other)
     return np.asarray(is_same_size & is_same_kind & (relative_gap(first, other) <= TOLERANCE))
@@ -130,15 +132,18 @@ class Shards:
     def _declared_labels(self) -> Indices:
         """For each rank and tensor, a number for the part that it holds, or -1 for none."""
         labels = np.full((len(self.records), len(self.merged.header.tensors) + 1), -1)
-        numbers: dict[tuple[int, ...], int] = {}
+        numbers: dict[tuple[int, ...], int] = {(): 0}
         for index, record in enumerate(self.records):
             header = record.header
+            sharded = {name for name, one in header.parameters.items() if one.sharded}
+            if not header.groups and not sharded:
+                labels[index, self.ids[index]] = 0
+                continue
             if header.groups:
                 groups = [(*one.split_over, *one.summed_over) for one in header.tensors]
                 known = {one: self.place(index, one) for one in set(groups)}
                 places = [known[one] for one in groups]
             else:  # shards whose groups are not recorded are spread over all ranks
-                sharded = {name for name, one in header.parameters.items() if one.sharded}
                 places = [(index,) if one.owner in sharded else () for one in header.tensors]
             labels[index, self.ids[index]] = [numbers.setdefault(p, len(numbers)) for p in places]
         return labels
@@ -150,25 +155,29 @@ class Shards:
         """
         ids = np.stack([self.ids_of(names, "weight"), self.ids_of(names, "grad")])
         copies, gradients = Copies(_are_copies), Copies(are_alike)
-        labels, gradient_labels, first = [], [], self.rows(indices[0], self.steps[0])[ids]
-        for index in indices:
+        table, gradient_labels = np.zeros((2, len(indices), len(names)), np.int64)
+        first = self.rows(indices[0], self.steps[0])[ids]
+        for position, index in enumerate(indices):
             rows = self.rows(index, self.steps[0])[ids]
-            if not any(self._work_together(index, rows, *kept) for kept in copies.kept.values()):
-                rows = first
-            labels.append(copies.label(index, rows))
-            gradient_labels.append(gradients.label(index, rows[1]))
-        table = np.stack(labels)
+            if copies.kept and (
+                np.array_equal(rows, first)
+                or not any(self._work_together(index, rows, *one) for one in copies.kept.values())
+            ):
+                continue
+            table[position] = copies.label(index, rows)
+            gradient_labels[position] = gradients.label(index, rows[1])
         # A split bias starts as zeros on every rank, so it goes with its layer's matrix.
         split = {parent_of(names[one]): one for one in np.flatnonzero(table.any(axis=0))}
         for one in np.flatnonzero(~varies(first[0]) & np.any(gradient_labels, axis=0)):
             table[:, one] = table[:, split.get(parent_of(names[one]), one)]
-        return table
+        return np.asarray(table)
 
     def _work_together(self, index: int, rows: Rows, other: int, theirs: Rows) -> bool:
         """They share a batch or a gradient, or one is a pipeline's stage with no loss."""
         if self.batches[index] == self.batches[other] or _share_gradient(rows, theirs).any():
             return True
-        return not all(self.records[one].step(self.steps[0]).losses for one in (index, other))
+        chunks = (self.records[one].store.chunks(self.steps[0]) for one in (index, other))
+        return any(all(chunk.loss is None for chunk in own) for own in chunks)
 
 
 class Copies:
@@ -200,11 +209,12 @@ def _share_gradient(first: Rows, other: Rows) -> Mask:
 
 def _signs_of_batch(record: Record, step_index: int) -> list[object]:
     """Ranks that have any of these in common work on one batch."""
-    header, step = record.header, record.step(step_index)
+    header = record.header
     ran = [node for node in header.nodes.values() if node.left is not None]
     if not ran:
         return []
     first, last = min(ran, key=lambda n: n.entered or 0), max(ran, key=lambda n: n.left or 0)
+    step = record.step(step_index)
     signs: list[object] = []
     for end in (first.name, "input"), (last.name, "output"):
         ids = [i for i, one in enumerate(header.tensors) if (one.owner, one.role) == end]
