@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
-from pytest_modelhealth.dump.hits import WatchpointHit
 from pytest_modelhealth.dump.names import glob_matches, is_exclusion, leaves_out, lineage
 from pytest_modelhealth.dump.records import Record, Tensor
 from pytest_modelhealth.dump.views import DumpTensor, RankView
@@ -17,6 +16,7 @@ from pytest_modelhealth.dump.watchpoints import (
     NO_VALUE,
     CannotCheck,
     Watchpoint,
+    WatchpointHit,
     keep_glob,
 )
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean

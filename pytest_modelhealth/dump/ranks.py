@@ -16,6 +16,8 @@ from pytest_modelhealth.dump.records import Chunk, ReadOnly, Record
 from pytest_modelhealth.dump.shards import Copies, Mask, Shards, are_alike, varies
 from pytest_modelhealth.dump.statistics import (
     COUNT,
+    NAN,
+    NEGINF,
     Rows,
     empty_rows,
     measure_array,
@@ -58,11 +60,14 @@ class _Total:
         if self.first is None:
             self.first, self.rows = rows, rows.copy()
             return
-        self.all_alike[self.all_alike] = are_alike(self.first[self.all_alike], rows[self.all_alike])
-        better = (self.rows[:, COUNT] == 0) | (~nonfinite_rows(self.rows) & nonfinite_rows(rows))
-        pair = np.concatenate([self.rows[is_new], rows[is_new]])
+        if len(alike := np.flatnonzero(self.all_alike)):
+            self.all_alike[alike] = are_alike(self.first[alike], rows[alike])
+        new, better = np.flatnonzero(is_new), self.rows[:, COUNT] == 0
+        pairs = np.concatenate([self.rows.take(new, 0), rows.take(new, 0)])
+        if rows[:, NAN : NEGINF + 1].any():
+            better |= ~nonfinite_rows(self.rows) & nonfinite_rows(rows)
         self.rows[better] = rows[better]
-        self.rows[is_new] = pool(pair, np.tile(np.arange(len(pair) // 2), 2), len(pair) // 2)
+        self.rows[new] = pool(pairs, np.arange(len(pairs)) % max(len(new), 1), len(new))
 
 
 class _MergedStore(ReadOnly):
