@@ -1,1 +1,0 @@
-from pytest_modelhealth.backends.torch.loops.patching import patched as patched
