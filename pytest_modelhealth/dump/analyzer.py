@@ -7,17 +7,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from pytest_modelhealth.dump import arguments, summary
+from pytest_modelhealth.dump import arguments
 from pytest_modelhealth.dump.arguments import Numbers, among
 from pytest_modelhealth.dump.disk.folder import open_folder
 from pytest_modelhealth.dump.evaluation import check_watchpoint
-from pytest_modelhealth.dump.export import export_graphs
-from pytest_modelhealth.dump.hits import Hits
+from pytest_modelhealth.dump.export import (
+    Statistics,
+    collect_statistics,
+    export_graphs,
+    write_totals,
+)
 from pytest_modelhealth.dump.names import parent_of
 from pytest_modelhealth.dump.ranks import merge
 from pytest_modelhealth.dump.records import Record, Tensor
 from pytest_modelhealth.dump.views import DumpNode, DumpTensor, RankView
-from pytest_modelhealth.dump.watchpoints import Watchpoint, as_watchpoints
+from pytest_modelhealth.dump.watchpoints import Hits, Watchpoint, as_watchpoints
 from pytest_modelhealth.errors import ArgumentError
 
 _Path = str | os.PathLike[str]
@@ -118,15 +122,15 @@ class DumpAnalyzer:
 
     def select_tensor_statistics(
         self, iterations: Numbers = None, ranks: Numbers = None
-    ) -> summary.Statistics:
+    ) -> Statistics:
         """Every tensor's statistics as plain data: `result[rank][iteration]` is a list of dicts."""
-        return summary.collect(self._select(lambda view, tensor: tensor.name, iterations, ranks))
+        return collect_statistics(self._select(lambda view, tensor: tensor.name, iterations, ranks))
 
     def summary_statistics(
-        self, statistics: summary.Statistics, overflow_value: float = 65500, out_path: _Path = "./"
+        self, statistics: Statistics, overflow_value: float = 65500, out_path: _Path = "./"
     ) -> str:
         """Total `select_tensor_statistics()` by tensor into a CSV file, and return its path."""
-        return str(summary.write_totals(statistics, overflow_value, Path(out_path)))
+        return str(write_totals(statistics, overflow_value, Path(out_path)))
 
     def get_input_nodes(self, node: DumpNode) -> list[DumpNode]:
         """The modules whose outputs feed the node."""

@@ -15,7 +15,7 @@ from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
 from pytest_modelhealth.exam import patience
 from pytest_modelhealth.exam.following import Follower
-from pytest_modelhealth.exam.hooks import standalone_hook
+from pytest_modelhealth.exam.hooks import Hooks, current_hooks
 from pytest_modelhealth.exam.judging import conclude
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.spec.options import Options, validated
@@ -53,14 +53,14 @@ def record(
         raise ArgumentError(f"to={to!r:.80} is not valid: to must be the path of a folder.")
     folder = None if to is None else Path(os.path.realpath(to))
     settings = Options(model=model, **validated(options))
-    hook = standalone_hook()
+    hook = current_hooks()
     return Recording(Follower(settings, Steps(steps), Path.cwd(), folder, hook), hook)
 
 
 class Recording:
     """What `record` returns. Read `health` and `dump` after its block."""
 
-    def __init__(self, follower: Follower, hook: Any) -> None:
+    def __init__(self, follower: Follower, hook: Hooks) -> None:
         self._follower: Follower | None = follower
         self._options, self._hook = follower.options, hook
         self._record: Record | None = None

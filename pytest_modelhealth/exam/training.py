@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -32,10 +33,10 @@ def run_training(options: Options, setting: Setting) -> Health:
     if not callable(options.train):
         return run_command(options, setting)
     check_training(options.train)
-    return sandboxed(partial(_run_function, options, setting), setting)
+    return sandboxed(partial(_run_function, options), setting)
 
 
-def _run_function(options: Options, setting: Setting, sandbox: Sandbox) -> Health:
+def _run_function(options: Options, setting: Setting, sandbox: Sandbox) -> Callable[[], Health]:
     __tracebackhide__ = True
     if not isinstance(options.model, nn.Module):
         options = replace(options, model=None)
@@ -49,7 +50,12 @@ def _run_function(options: Options, setting: Setting, sandbox: Sandbox) -> Healt
         except Exception as error:
             if isinstance(error, ModelHealthError) or not stopper.explains_errors:
                 raise
-    return recording.health
+
+    def conclude() -> Health:
+        __tracebackhide__ = True
+        return recording.health
+
+    return conclude
 
 
 class _StaysStopped:

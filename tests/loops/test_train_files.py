@@ -192,9 +192,12 @@ def test_a_run_in_another_thread_is_guarded_too():
 
 
 @linux_only
-def test_a_command_that_is_killed_loses_nothing(project):
+def test_a_command_that_is_killed_loses_nothing_and_leaves_no_litter(project, monkeypatch):
+    monkeypatch.setenv("TMPDIR", tempfile.tempdir)
     before = state(project)
-    killed = "import os; open('last.pt', 'w'); os.kill(os.getpid(), 9)"
+    killed = (
+        "import os, tempfile; tempfile.mkdtemp(); open('last.pt', 'w'); os.kill(os.getpid(), 9)"
+    )
     with pytest.raises(ModelHealthError, match=r"put back .*last\.pt"):
         examine(train=f'rm -r out; python -c "{killed}"')
     assert state(project) == before

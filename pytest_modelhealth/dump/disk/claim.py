@@ -64,15 +64,16 @@ class Claim:
 
 
 def check_writable(root: Path, part: Part) -> None:
-    with suppress(FileNotFoundError, NotADirectoryError):
-        if all(DRAFT.fullmatch(path.name) for path in root.iterdir()):
-            return
-    if root.exists() and _json(root / layout.MANIFEST).get("format") != layout.FORMAT:
+    if not root.exists():
+        return
+    if root.is_dir() and all(DRAFT.fullmatch(path.name) for path in root.iterdir()):
+        return  # perhaps another rank is writing the manifest
+    if _json(root / layout.MANIFEST).get("format") != layout.FORMAT:
         raise _not_ours(root)
     folder = root / layout.part_name(part.rank)
     if folder.is_file():
         raise _not_ours(folder)
-    if part.world_size == 1 and root.exists():  # a rank may still be in the run's last recording
+    if part.world_size == 1:  # a rank may still be in the run's last recording
         _refuse_running(root, part)
 
 

@@ -6,8 +6,8 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from pytest_modelhealth.exam.command.exchange import Exchange, Order, Training
 from pytest_modelhealth.exam.command.processes import Command, started
 from pytest_modelhealth.exam.judging import conclude, judge
 from pytest_modelhealth.exam.sandbox.lifetime import Sandbox
-from pytest_modelhealth.exam.sandbox.notes import sandboxed
+from pytest_modelhealth.exam.sandbox.notes import sandboxed, with_notes
 from pytest_modelhealth.exam.sandbox.processes import is_alive
 from pytest_modelhealth.exam.setting import Setting
 from pytest_modelhealth.health.health import Health
@@ -35,10 +35,10 @@ _SECONDS_TO_UNWIND = 10.0  # for the program's own `finally` clauses, once it is
 
 def run_command(options: Options, setting: Setting) -> Health:
     __tracebackhide__ = True
-    return sandboxed(partial(_run, options, setting), setting)
+    return sandboxed(partial(_run, options), setting)
 
 
-def _run(options: Options, setting: Setting, sandbox: Sandbox) -> Health:
+def _run(options: Options, setting: Setting, sandbox: Sandbox) -> Callable[[], Health]:
     __tracebackhide__ = True
     command, root, limit = _command(options.train), sandbox.root, patience.time_limit()
     paths = [] if options.user_dir is None else [existing_folder(options.user_dir, root)]
@@ -48,6 +48,7 @@ def _run(options: Options, setting: Setting, sandbox: Sandbox) -> Health:
     with started(command, exchange, root, paths, sandbox.supervisor) as process:
         has_hung = not _follow(process, exchange, limit)
         status, output = process.poll(), failures.end_of(exchange.output, shown)
+    sandbox.journal.remove_temporary()
     if refusal := next((one.refusal for one in exchange.outcomes() if one.refusal), None):
         raise ModelHealthError(redact(refusal, shown))
     problem = failures.problem(exchange, status, limit if has_hung else None)
@@ -57,12 +58,10 @@ def _run(options: Options, setting: Setting, sandbox: Sandbox) -> Health:
         raise ModelHealthError("\n".join(filter(None, [*lines, f"$ {redact(shown)}", output])))
     others = [one for one in exchange.trainings() if one != last]
     chosen = next((one for one in others if _has_findings(one, wanted, options, setting)), last)
-    health = conclude(_keep(chosen, wanted), options, setting.hook)
     if others:
         message = f"the command trained {len(others) + 1} times; this is number {chosen.number + 1}"
-        note, verdict = Finding("trainings", message=message, level="note"), health._context.verdict
-        health._context.verdict = replace(verdict, notes=(*verdict.notes, note))
-    return health
+        setting = with_notes(setting, lambda: [Finding("trainings", message=message, level="note")])
+    return partial(conclude, _keep(chosen, wanted), options, setting.hook)
 
 
 def _has_findings(
@@ -82,7 +81,7 @@ def _keep(training: Training, wanted: Path | None) -> DumpAnalyzer:
     records = []
     for saved in dump._records:
         run = saved.header.run
-        store = wanted and FolderStore(wanted, run.rank, run.world_size, training.run_id)
+        store = FolderStore(wanted, run.rank, run.world_size, training.run_id) if wanted else None
         records.append(_copy(saved, store))
     return DumpAnalyzer._of(records, dump.partial)
 

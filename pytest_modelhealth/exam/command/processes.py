@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.exam.command.exchange import Exchange
@@ -28,7 +29,7 @@ def started(
     environment = _environment(exchange, [_inject(exchange.folder / "site"), *paths])
     try:
         with exchange.output.open("wb") as output:
-            process = supervisor.start(
+            process: subprocess.Popen[Any] = supervisor.start(
                 subprocess.Popen,
                 command,
                 shell=isinstance(command, str),

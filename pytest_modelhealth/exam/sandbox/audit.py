@@ -15,7 +15,7 @@ from pytest_modelhealth.exam.sandbox.journal import Journal
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 # Where each audit event has the path that it changes, and that path's `dir_fd`.
-_EVENTS = {
+_EVENTS: dict[str, list[tuple[int, int | None]]] = {
     "open": [(0, None)],
     "os.truncate": [(0, None)],
     "os.remove": [(0, 1)],
@@ -25,6 +25,8 @@ _EVENTS = {
     "os.mkdir": [(0, 2)],
     "os.link": [(1, 3)],
     "os.symlink": [(1, 2)],
+    "tempfile.mkdtemp": [(0, None)],
+    "tempfile.mkstemp": [(0, None)],
 }
 # Writers in C++ or Rust raise no event. Each of these takes the path as its second argument.
 _NATIVE_WRITERS = [
@@ -71,6 +73,8 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
                 journal.before_open(name, arguments[2] if event == "open" else os.O_TRUNC)
             elif event in ("os.mkdir", "os.link", "os.symlink"):
                 journal.before_create(name)
+            elif event.startswith("tempfile"):
+                journal.before_temporary(name)
             else:
                 journal.before_remove(name, tree=event in ("os.rename", "shutil.rmtree"))
 

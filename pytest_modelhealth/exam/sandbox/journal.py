@@ -91,6 +91,19 @@ class Journal:
             if not self._is_ignored(str(path)) and not _is_database_log(path):
                 self._keep(path)
 
+    def before_temporary(self, name: str) -> None:
+        path = Path(os.path.realpath(name))
+        if path.parent == self._folder.parents[1] and not os.path.lexists(name):
+            (self._folder / f"{path.name}.temporary").touch()
+
+    def remove_temporary(self) -> None:
+        """What `tempfile` made for processes that were ended before they could tidy up."""
+        for marker in self._folder.glob("*.temporary"):
+            path = self._folder.parents[1] / marker.stem
+            shutil.rmtree(path, ignore_errors=True)
+            with suppress(OSError):
+                path.unlink()
+
     def restore(self) -> Changes:
         changes, new, displaced = Changes(), [], set()
         entries = {

@@ -46,8 +46,8 @@ class Sandbox:
         self.scratch = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{os.getpid()}-")).resolve()
         with ExitStack() as stack:
             stack.enter_context(_watchdog(self.scratch))
-            self._journal = Journal.create(self.scratch, self.root, self.dump)
-            self.supervisor = Supervisor(self._journal)
+            self.journal = Journal.create(self.scratch, self.root, self.dump)
+            self.supervisor = Supervisor(self.journal)
             for number in _FATAL if threading.current_thread() is threading.main_thread() else ():
                 if signal.getsignal(number) == signal.SIG_DFL:
                     signal.signal(number, partial(self._die, os.getpid()))
@@ -60,7 +60,7 @@ class Sandbox:
             if isinstance(error, KeyboardInterrupt):
                 end_processes(self.scratch)
             self.supervisor.close()
-            self.changes = self._journal.restore()
+            self.changes = self.journal.restore()
             shutil.rmtree(self.scratch, ignore_errors=True)
         if self.changes.failed:
             raise ModelHealthError(
@@ -76,7 +76,7 @@ class Sandbox:
             start(popen, *args, **kwargs)
 
         with ExitStack() as stack:
-            audit(self._journal, stack)
+            audit(self.journal, stack)
             stack.enter_context(mock.patch.object(subprocess.Popen, "__init__", start_popen))
             stack.enter_context(mock.patch.object(os, "system", partial(start, os.system)))
             outer, os.environ[MARK] = os.environ.get(MARK), self.scratch.name
@@ -87,7 +87,7 @@ class Sandbox:
     def _die(self, owner: int, number: int, frame: object) -> None:
         try:
             if os.getpid() == owner:  # and not a fork, such as a loader's worker
-                stop_auditing(self._journal)
+                stop_auditing(self.journal)
                 self.supervisor.close()
                 clean_up(self.scratch)
         finally:
@@ -98,7 +98,9 @@ class Sandbox:
 def clean_up(scratch: Path) -> None:
     end_processes(scratch)
     if (scratch / "journal.json").exists():
-        for failure in Journal(scratch).restore().failed:
+        journal = Journal(scratch)
+        journal.remove_temporary()
+        for failure in journal.restore().failed:
             print(f"modelhealth: cannot put back {failure}", file=sys.stderr)
     shutil.rmtree(scratch, ignore_errors=True)
 
@@ -106,7 +108,7 @@ def clean_up(scratch: Path) -> None:
 @contextmanager
 def _watchdog(scratch: Path) -> Iterator[None]:
     """A process that cleans up if we leave the scratch folder behind."""
-    arguments = [sys.executable, "-ISBc", _WATCHDOG, scratch, Path(__file__).parents[3]]
+    arguments = [sys.executable, "-ISBc", _WATCHDOG, str(scratch), str(Path(__file__).parents[3])]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, start_new_session=True) as process:
         assert process.stdin
         _watchdog_inputs.add(process.stdin)

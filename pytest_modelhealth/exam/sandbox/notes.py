@@ -16,12 +16,16 @@ from pytest_modelhealth.redaction import redact
 _MOST_NAMED = 10
 
 
-def sandboxed(train: Callable[[Sandbox], Health], setting: Setting) -> Health:
+def sandboxed(
+    train: Callable[[Setting, Sandbox], Callable[[], Health]], setting: Setting
+) -> Health:
+    """`train` returns the judging, which comes last, as the gate runs the code again in it."""
     __tracebackhide__ = True
     sandbox = Sandbox(setting.root, setting.dump_to)
     try:
         with sandbox:
-            health = train(sandbox)
+            conclude = train(with_notes(setting, lambda: _notes(sandbox)), sandbox)
+        return conclude()
     except Exception as error:
         for note in _notes(sandbox):
             if note.kind == "restored-files" and type(error) is ModelHealthError:
@@ -29,9 +33,12 @@ def sandboxed(train: Callable[[Sandbox], Health], setting: Setting) -> Health:
             elif note.kind == "restored-files":
                 add_note(error, f"Note: {note.message}.")
         raise
-    verdict = health._context.verdict
-    health._context.verdict = replace(verdict, notes=(*verdict.notes, *_notes(sandbox)))
-    return health
+
+
+def with_notes(setting: Setting, notes: Callable[[], list[Finding]]) -> Setting:
+    return setting.reviewed_by(
+        lambda _, verdict: replace(verdict, notes=(*verdict.notes, *notes()))
+    )
 
 
 def _notes(sandbox: Sandbox) -> list[Finding]:
