@@ -28,7 +28,7 @@ from pytest_modelhealth.backends.torch.loops.patching import (
 from pytest_modelhealth.backends.torch.loops.ranks import collectives_refused
 from pytest_modelhealth.backends.torch.loops.replay import Autocast, Tape
 from pytest_modelhealth.backends.torch.modes import unobserved
-from pytest_modelhealth.backends.torch.probes.calls import _may_take_fast_path
+from pytest_modelhealth.backends.torch.probes.calls import may_take_fast_path
 from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises, Subject
 from pytest_modelhealth.backends.torch.probes.watcher import LOSS_KINDS, UNIT_KINDS
@@ -248,7 +248,7 @@ class RecordedModel:
                 return (call if self._eager_steps else recorded)(module, *args, **kwargs)
             layer = self.layer_of(module)
             if layer is None or _is_redirected(module):
-                with without_our_modes() if _may_take_fast_path(module) else nullcontext():
+                with without_our_modes() if may_take_fast_path(module) else nullcontext():
                     return call(module, *args, **kwargs)
             is_training = torch.is_grad_enabled()
             if is_training and (self._before_pass() or self._prepare(module)):
