@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from pytest_modelhealth.backends.callbacks import Callbacks
 from pytest_modelhealth.backends.torch.loops import ranks
-from pytest_modelhealth.backends.torch.loops.session import PATIENCE, Session
+from pytest_modelhealth.backends.torch.loops.session import MAX_OPTIMIZER_LAG, Session
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.dump.storage import FolderStore
 from pytest_modelhealth.errors import ModelHealthError
@@ -26,10 +26,15 @@ class Follower:
     """Records a loop from `start` to `close`, and lets it run on."""
 
     def __init__(
-        self, options: Options, steps: Steps, root: Path, folder: Path | None, hook: Any = None
+        self,
+        options: Options,
+        steps: Steps,
+        root: Path,
+        folder: Path | None,
+        callbacks: Callbacks | None = None,
     ) -> None:
         self.options, self.folder = options, folder
-        self.session = Session(options, steps, root, self._open, hook, self._on_event)
+        self.session = Session(options, steps, root, self._open, callbacks, self._on_event)
         self.is_closed = self.has_failed = False
 
     def start(self) -> None:
@@ -55,7 +60,7 @@ class Follower:
     def why_no_step(self) -> ModelHealthError | None:
         """The error for a run in which nothing was recorded."""
         session = self.session
-        if any(one.was_recorded for one in session.models.tracked):
+        if any(one.was_recorded for one in session.models.recorded):
             return None
         if error := session.models.missed_component():
             return error
@@ -66,12 +71,12 @@ class Follower:
                 f"the loss scaler skipped all {session.overflows} steps as it searched for its "
                 "scale. Train for longer, or lower its init_scale"
             )
-        elif session.roster.steps_made:
+        elif session.optimizers.steps_made:
             cause = (
                 "an optimizer steps, but not on the parameters of a torch.nn.Module that is "
                 "called. If it holds float32 copies of them, turn half precision off for this run"
             )
-        elif passes := session.tally.backward_passes:
+        elif passes := session.loss_sum.backward_passes:
             cause = f"the code called backward() {passes:,} times, but never optimizer.step()"
         else:
             cause = "the code never called backward() or the step() of a torch.optim.Optimizer"
@@ -112,10 +117,10 @@ class Stopper(Follower):
         options: Options,
         root: Path,
         folder: Path | None,
-        hook: Any = None,
+        callbacks: Callbacks | None = None,
         on_step: Callable[[], None] = lambda: None,
     ) -> None:
-        super().__init__(options, Steps(options.steps), root, folder, hook)
+        super().__init__(options, Steps(options.steps), root, folder, callbacks)
         self.has_stopped = False
         self._on_step = on_step
         self._lead = 0
@@ -124,12 +129,12 @@ class Stopper(Follower):
     @property
     def explains_errors(self) -> bool:
         """Whether a fault was recorded that makes healthy code raise, as NaN does."""
-        return any(one.prober.explains_errors() for one in self.session.models.tracked)
+        return any(one.prober.explains_errors() for one in self.session.models.recorded)
 
     def _on_event(self) -> None:
         __tracebackhide__ = True
         session = self.session
-        if passes := session.tally.backward_passes:
+        if passes := session.loss_sum.backward_passes:
             if passes >= MOST_BACKWARD_PASSES:
                 self.has_stopped = True
                 self._stop(probe=False)
@@ -137,7 +142,7 @@ class Stopper(Follower):
         self._on_step()
         self._in_vain = 0 if session.lead > self._lead else self._in_vain + 1
         self._lead = session.lead
-        most = max(PATIENCE * self.options.steps, 100) + len(session.roster.alive())
+        most = max(MAX_OPTIMIZER_LAG * self.options.steps, 100) + len(session.optimizers.alive())
         if session.is_complete or self._in_vain >= most:
             self.has_stopped = True
             self._stop()

@@ -225,7 +225,7 @@ def test_a_training_loop_killed_mid_run_leaves_its_steps(request, tmp_path, caps
     assert len(steps) >= 5 and steps == list(range(len(steps)))
     assert dump.select_tensors("head.weight", iterations=steps[-1])[0].value().shape == (3, 4)
     assert "did not finish" in dump.partial
-    assert cli.main(["check", str(tmp_path)]) == 0
+    assert cli.main(["check", str(tmp_path)]) == 2
     assert "partial" in capsys.readouterr().out
 
 

@@ -47,11 +47,11 @@ class _Child(Stopper):
     def at_exit(self) -> None:
         """The program ended, or failed, before it was stopped."""
         session = self.session
-        has_trained = session.tally.backward_passes or session.roster.steps_made
+        has_trained = session.loss_sum.backward_passes or session.optimizers.steps_made
         if self.is_closed or self._owner not in (None, os.getpid()):
             return
         error = getattr(sys, "last_value", None)
-        if has_trained or session.models.tracked or isinstance(error, ModelHealthError):
+        if has_trained or session.models.recorded or isinstance(error, ModelHealthError):
             self._report(error)
 
     def _stop(self, *, probe: bool = True) -> None:
@@ -73,7 +73,7 @@ class _Child(Stopper):
     def _report(self, error: BaseException | None, *, probe: bool = True) -> None:
         refusal = error if isinstance(error, ModelHealthError) else None
         place = ranks.place()
-        self._has_no_model = not self.session.models.tracked  # then it is no training
+        self._has_no_model = not self.session.models.recorded  # then it is no training
         try:
             self.close(error, probe=probe)
             run = self.session.record().header.run
