@@ -159,6 +159,26 @@ def test_state_in_a_global_a_closure_and_a_class():
     assert_unchanged(build)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_unusual_holdings_stop_no_probe(size):
+    held = {
+        "sparse": torch.eye(3).to_sparse(),
+        "float8": torch.ones(3).to(torch.float8_e4m3fn),
+        "nested": torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]),
+        "meta": torch.ones(3, device="meta"),
+        "expanded": torch.ones(1).expand(4),
+        "computed": torch.ones(3, requires_grad=True) * 2,
+        "lazy": nn.LazyBatchNorm1d(),
+        "lock": threading.Lock(),
+        "system": random.SystemRandom(),
+    }
+    held["itself"] = held
+    model = Keeper(lambda: held, len)
+    assert examine(model, inputs=X, targets=Y, loss=F.cross_entropy).skipped == (
+        examine(mlp(), inputs=X, targets=Y, loss=F.cross_entropy).skipped
+    )
+
+
 def test_a_large_frozen_weight_that_nothing_writes_is_not_copied(monkeypatch):
     monkeypatch.setattr(state, "COPIED_AT_ONCE", 1000)
     copied, original = [], state._Saved.copy

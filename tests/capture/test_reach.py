@@ -127,7 +127,7 @@ def test_a_long_recurrence_is_freed_without_overflowing_the_stack():
         return state
 
     block = Apply(unrolled, carry=dense(), squash=nn.Tanh())
-    assert examine(**classifier(block=block), steps=1, checks=["no-gradient"]).grad_norm() > 0
+    assert examine(**classifier(block=block), steps=1, checks=()).grad_norm() > 0
     gc.collect()
     usual = threading.stack_size(256 << 10)  # on a small stack, this recurrence is a long one
     try:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 CONTAINERS = (dict, list, set, deque)
 MISSING = object()
-# Beyond this many objects, what a model refers to is the rest of the program. Modules come free.
+# Beyond this many objects, beside its modules and weights, what a model refers to is the program.
 MOST_OBJECTS = 20_000
 
 _ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes, ModuleType])
@@ -59,7 +59,7 @@ def holdings(model: nn.Module, *, through_code: bool) -> Iterator[Any]:
 
     `through_code` adds what the user's classes and functions refer to by name.
     """
-    waiting, left = deque[Any]([model]), MOST_OBJECTS
+    waiting, registered, left = deque[Any]([model]), set[int](), MOST_OBJECTS
     seen = {id(one): one for one in _used_by_other_threads()}
     while waiting:
         one = waiting.popleft()
@@ -76,14 +76,16 @@ def holdings(model: nn.Module, *, through_code: bool) -> Iterator[Any]:
                     waiting += value.values() if value else ()
                 elif name in ("_modules", "_parameters", "_buffers"):
                     yield value
-                    waiting += [part for _, part in value.items() if part is not None]
+                    parts = [part for _, part in value.items() if part is not None]
+                    registered.update(map(id, parts))
+                    waiting += parts
                 elif type(value) is set and not value:
                     yield value
                 else:
                     waiting.append(value)
             if through_code:
                 waiting.append(kind)
-        elif issubclass(kind, Tensor):
+        elif issubclass(kind, Tensor) and (id(one) in registered or (left := left - 1) > 0):
             yield one
         elif (left := left - 1) > 0:
             yield one

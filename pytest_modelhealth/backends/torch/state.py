@@ -23,6 +23,7 @@ from pytest_modelhealth.backends.torch.modes import OperationMode, by_name, unob
 # Up to this many bytes, copying all tensors is cheaper than watching each operation for writes.
 COPIED_AT_ONCE = 32 << 20
 _SMALL = 64 << 10  # always copied: batch normalisation writes its statistics without saying so
+_ARRAY_BYTES = 128 << 20  # writes to a numpy array cannot be watched, and more is a data set
 _ITERATORS = {GeneratorType, chain, count, cycle, *(type(iter(one)) for one in ([], (), range(0)))}
 _GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]
 
@@ -55,6 +56,7 @@ class ModelState:
         self._undo: list[Callable[[], Any]] = []
         self._tensors: list[_Saved] = []
         self._uncopied: dict[int, list[_Saved]] = {}  # by storage
+        self._room_for_arrays = _ARRAY_BYTES
         with unobserved():
             for one in list(holdings(model, through_code=through_code)):
                 self._note(one)
@@ -67,12 +69,16 @@ class ModelState:
                 self._lend_iterators(one)
             self._containers.append((one, _entries(one)))
         elif issubclass(kind, Tensor):
-            self._tensors += [_Saved(one)] if one.is_leaf and not one.is_inference() else []
+            if nn.parameter.is_lazy(one) or (one.is_leaf and not one.is_inference()):
+                self._tensors.append(_Saved(one))
         elif issubclass(kind, CONTAINERS):
             self._containers.append((one, list(one)))
         elif kind is Variable:
             self._variables.append((one, one.get()))
-        elif undo := _undoing(one):
+        elif kind is np.ndarray and one.flags.writeable and one.nbytes <= self._room_for_arrays:
+            self._room_for_arrays -= one.nbytes
+            self._undo.append(partial(np.copyto, one, one.copy()))
+        elif undo := _rewinding(one):
             self._undo.append(undo)
 
     def _lend_iterators(self, holder: dict[Any, Any]) -> None:
@@ -181,8 +187,8 @@ class _Saved:
             self._version_keeper.__exit__()
 
 
-def _undoing(one: Any) -> Callable[[], Any] | None:
-    """For the objects whose state is in no attribute: random generators and arrays."""
+def _rewinding(one: Any) -> Callable[[], Any] | None:
+    """For a random generator of the model's own."""
     kind = type(one)
     if any(one is generator for generator in _GLOBAL_GENERATORS):
         return None
@@ -192,8 +198,6 @@ def _undoing(one: Any) -> Callable[[], Any] | None:
         return partial(one.setstate, one.getstate())
     if issubclass(kind, np.random.Generator):
         return partial(setattr, one.bit_generator, "state", one.bit_generator.state)
-    if kind is np.ndarray and one.flags.writeable and one.nbytes <= COPIED_AT_ONCE:
-        return partial(np.copyto, one, one.copy())
     return None
 
 
