@@ -353,3 +353,20 @@ def test_a_search_for_the_learning_rate_is_not_taken_for_the_training(factor, is
     health = examine(train=main)
     health.assert_healthy()
     assert ("search" in health.skipped.get("unstable-step", "")) == is_search
+
+
+def test_a_model_that_is_rebuilt_from_its_checkpoint_goes_on_under_its_names():
+    def main():
+        checkpoint = mlp().state_dict()
+        while True:
+            model = mlp(seed=1)
+            model.load_state_dict(checkpoint)
+            train(model, 2)
+            checkpoint = model.state_dict()
+
+    health = examine(train=main, steps=5)
+    health.assert_healthy()
+    assert list(health.grad_norm().layers) == ["0", "2"]
+    assert list(health.activation_rms("1").steps) == [0, 1, 2, 3, 4]
+    assert health.activation_rms("1") > 0
+    assert health.update_ratio() > 0

@@ -14,6 +14,7 @@ from torch import nn
 
 from pytest_modelhealth.backends.locations import Locator
 from pytest_modelhealth.backends.selection import require_match
+from pytest_modelhealth.backends.tensors.unpacking import local
 from pytest_modelhealth.backends.torch.layout import Layout, unwrapped
 from pytest_modelhealth.backends.torch.loops import discovery
 from pytest_modelhealth.backends.torch.loops.discovery import parameter_ids
@@ -121,6 +122,7 @@ class Models:
     def look(self, called: nn.Module | None = None, args: Any = ()) -> list[RecordedModel]:
         """Start on the models that this call shows to be in training, and return them."""
         found = self._given_if_called(called) if self._given else self._discover(called, args)
+        found = {name: model for name, model in found.items() if not self._resume(model)}
         if found and (component := self._options.component):
             self.passed_over |= {name: type(model).__name__ for name, model in found.items()}
             found = {} if self.recorded else discovery.pick(found, component)
@@ -170,6 +172,18 @@ class Models:
     def were_built_here(self) -> bool:
         """Whether the weights were drawn during the recording, and so under its seed."""
         return not any(self._older.get(id(one.layout.model)) is not None for one in self.recorded)
+
+    def _resume(self, model: nn.Module) -> bool:
+        """A model that is built anew, and loads the weights of a discarded one, is that one."""
+        for one in self.recorded:
+            old = one.layout.model
+            if one.was_recorded and _has_same_weights(old, model) and discovery.unnamed([old]):
+                pairs = zip(old.parameters(), model.parameters(), strict=True)
+                self._optimizers.carry_over({id(before): id(now) for before, now in pairs})
+                one.replace_model(model)
+                self.assign()
+                return True
+        return False
 
     def _given_if_called(self, called: nn.Module | None) -> dict[str, nn.Module]:
         if self.recorded or self.passed_over:
@@ -240,6 +254,13 @@ class Models:
         self.recorded += new
         self.assign()
         return new
+
+
+def _has_same_weights(first: nn.Module, second: nn.Module) -> bool:
+    a, b = dict(first.named_parameters()), dict(second.named_parameters())
+    if type(first) is not type(second) or list(a) != list(b):
+        return False
+    return all(local(a[name]).cpu().equal(local(b[name]).cpu()) for name in a)
 
 
 def _first_position(order: list[int], among: set[int]) -> int:

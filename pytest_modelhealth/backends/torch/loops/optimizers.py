@@ -86,6 +86,14 @@ class Optimizers:
             self._stepped.remove(gone)
         self._stepped.append(info)
 
+    def carry_over(self, ids: dict[int, int]) -> None:
+        """Parameters have been replaced, so their new optimizers go on with the old ones' counts."""
+        for info in self._stepped:
+            info.stepped = {ids.get(one, one) for one in info.stepped}
+        for info in self.alive():
+            if not info.stepped and not info.held.isdisjoint(ids.values()):
+                self.begin(info)
+
     def joint(self, stepped: list[Optimizer]) -> Optimizer:
         """Optimizers that step inside backward, often one for each parameter, count as one."""
         joint = self._joint = self._joint or _Joint()

@@ -123,6 +123,14 @@ class RecordedModel:
             self._listening = None
             self.discard()
 
+    def replace_model(self, model: nn.Module) -> None:
+        was_listening = self.is_listening
+        self.listen(False)
+        self.layout.model = model
+        self.refresh()
+        self._last_tape = self.passes.tape
+        self.listen(was_listening)
+
     def refresh(self) -> None:
         """A GAN freezes each half in turn, so what was once trainable stays so."""
         self.layout.refresh()

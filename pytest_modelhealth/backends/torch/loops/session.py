@@ -303,7 +303,7 @@ class Session:
                 with unobserved():
                     found = self._look(module, (*args, *kwargs.values()))
                     self.models.note_unoptimized(module)
-                if found:
+                if found or any(one.layer_of(module) for one in self.models.recorded):
                     return nn.Module.__call__(module, *args, **kwargs)  # through the new listeners
             return call(module, *args, **kwargs)
 
