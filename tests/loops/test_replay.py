@@ -147,7 +147,17 @@ def test_a_loss_that_cannot_be_repeated_is_not_judged_on_another():
     model = mlp()
     model.register_parameter("idle", nn.Parameter(torch.ones(1)))
     health = recorded(model, lambda model, _: traced(model(X)))
-    assert "the loss reads a value" in health.skipped["no-gradient"]
+    assert "the loss cannot be repeated" in health.skipped["no-gradient"]
+
+
+def test_a_nan_of_the_model_keeps_its_line_where_the_loss_cannot_be_repeated():
+    class Root(nn.Module):
+        def forward(self, x):
+            return x.sqrt()
+
+    traced = torch.jit.trace(lambda output: output.square().mean(), torch.zeros(32, 4))
+    health = recorded(mlp().append(Root()), lambda model, _: traced(model(X)))
+    assert health.findings[0].source == "return x.sqrt()"
 
 
 def test_no_graph_outlives_its_step():

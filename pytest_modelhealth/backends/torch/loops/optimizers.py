@@ -87,7 +87,7 @@ class Optimizers:
         self._stepped.append(info)
 
     def carry_over(self, ids: dict[int, int]) -> None:
-        """Parameters have been replaced, so their new optimizers go on with the old ones' counts."""
+        """These parameters were replaced. Their new optimizers go on with the old counts."""
         for info in self._stepped:
             info.stepped = {ids.get(one, one) for one in info.stepped}
         for info in self.alive():

@@ -67,6 +67,7 @@ class _Value:
     def __init__(self, source: Callable[[], Tensor] | None = None, version: int = -1) -> None:
         self.source, self.version = source, version
         self.is_variable = source is None  # it depends on the model
+        self.is_unseen = False  # it depends on the model, but not through kept calls
         self.base: _Value | None = None  # of a view
 
 
@@ -166,12 +167,16 @@ class Tape(FunctionMode):
         """Why the loss cannot be repeated."""
         if not self.calls:
             return "no call of the model was seen"
+        if not self._losses and self._is_full:
+            return f"the loss cannot be repeated, as it takes over {MOST_CALLS:,} calls"
         if not self._losses:
             return "no backward() was seen after the model's call, so the loss cannot be repeated"
         losses = [loss for loss, _ in self._losses]
         needed = (*losses, *(one for call in self._behind(losses) for one in call.inputs))
-        if any(one.source is _unknown for one in needed):
-            return "the loss reads a value that compiled code, or the model on the side, gave it"
+        if any(one.is_unseen for one in needed):
+            return (
+                "the loss cannot be repeated, as a part of it is compiled, scripted or out of sight"
+            )
         return None
 
     def replay(self, scale: float) -> Replay:
@@ -253,22 +258,23 @@ class Tape(FunctionMode):
     def _value_of(self, tensor: Tensor) -> _Value:
         value: _Value | None = self._values.get(tensor)
         if value is None or (not value.is_variable and value.version != _version(tensor)):
-            value = self._values[tensor] = _Value(self._source_of(tensor), _version(tensor))
-            value.is_variable = value.source is _unknown
+            source = self._source_of(tensor)
+            value = self._values[tensor] = _Value(source or _constant(tensor), _version(tensor))
+            value.is_unseen = source is None
         return value
 
-    def _source_of(self, tensor: Tensor) -> Callable[[], Tensor]:
+    def _source_of(self, tensor: Tensor) -> Callable[[], Tensor] | None:
         if id(tensor) in self._parameters:
             return lambda: tensor
         if isinstance(tensor, nn.Parameter):  # another model's, which must get no gradient
             return lambda: tensor.detach().requires_grad_(tensor.requires_grad)
         if self._parameters.isdisjoint(map(id, leaves_behind(tensor, set()))):
-            return partial(_fresh, _copy(tensor), tensor.requires_grad)
+            return _constant(tensor)
         for layer in self._layout.layers.values():  # a side result, such as an auxiliary loss
             for name, value in vars(layer.module).items():
                 if value is tensor:
                     return partial(getattr, layer.module, name)
-        return _unknown
+        return None
 
     def _behind(self, wanted: list[_Value]) -> list[_Call]:
         """The calls that these values need. A call of the model may leave side results."""
@@ -287,8 +293,8 @@ class Tape(FunctionMode):
         same_draws = not first.torch_differs(RandomState())
 
         def tensor_of(value: _Value) -> Tensor:
-            if value not in tensors:
-                tensors[value] = (value.source or _unknown)()
+            if value.source and value not in tensors:
+                tensors[value] = value.source()
             return tensors[value]
 
         try:
@@ -321,19 +327,19 @@ class Tape(FunctionMode):
             self._locator.pinned = None
 
 
-def _unknown() -> Tensor:
-    raise CannotProbe("the step reads a value whose making was not seen")
-
-
 def _copy(tensor: Tensor) -> Tensor:
     with unobserved():
         return tensor.detach().clone()
 
 
-def _fresh(constant: Tensor, requires_grad: bool) -> Tensor:
-    """No leaf, since the call may change it in place."""
-    with unobserved():
-        return constant.detach().requires_grad_(requires_grad).clone()
+def _constant(tensor: Tensor) -> Callable[[], Tensor]:
+    kept, requires_grad = _copy(tensor), tensor.requires_grad
+
+    def fresh() -> Tensor:
+        with unobserved():  # no leaf, since the call may change it in place
+            return kept.detach().requires_grad_(requires_grad).clone()
+
+    return fresh
 
 
 def _version(tensor: Tensor) -> int:
