@@ -115,10 +115,6 @@ class Models:
         self._examined: set[int] = set()  # parameters whose model has been looked for
         self._set_aside: set[int] = set()
 
-    @property
-    def tracked(self) -> list[RecordedModel]:
-        return self.recorded
-
     def look(self, called: nn.Module | None = None, args: Any = ()) -> list[RecordedModel]:
         """Start on the models that this call shows to be in training, and return them."""
         found = self._given_if_called(called) if self._given else self._discover(called, args)

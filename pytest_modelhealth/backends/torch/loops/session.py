@@ -40,7 +40,6 @@ from pytest_modelhealth.spec.options import Options
 from pytest_modelhealth.spec.steps import Steps
 
 MAX_OPTIMIZER_LAG = 25  # how many steps of one optimizer to wait for each step of another
-PATIENCE = MAX_OPTIMIZER_LAG
 
 
 class LossSum:
@@ -95,7 +94,6 @@ class Session:
         self.optimizers = Optimizers()
         self.stale = StaleGradients()
         self.models = Models(options, self.optimizers, root, self.record, self._before_pass)
-        self.tally, self.roster = self.loss_sum, self.optimizers
         self.lead = 0  # the most steps that any optimizer has made
         self.overflows = 0
         self.prediction: Any = None
