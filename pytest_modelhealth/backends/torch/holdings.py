@@ -106,7 +106,7 @@ def _parts(one: Any, through_code: bool) -> Iterable[Any]:
     if issubclass(kind, (*CONTAINERS, tuple)):
         items = list(dict.values(one) if issubclass(kind, dict) else one)
         parts += () if _ATOMS.issuperset(map(type, items)) else items[:MOST_OBJECTS]
-    if (slots := _slots(kind)) is not None:
+    if (slots := _slots(kind)) is not None:  # type: ignore[arg-type]
         parts += [Variable(one, name) for name in slots]
         parts += [object.__getattribute__(one, "__dict__")] if kind.__dictoffset__ else ()
         parts += [kind] if through_code else ()

@@ -24,8 +24,14 @@ from pytest_modelhealth.backends.torch.modes import OperationMode, by_name, unob
 COPIED_AT_ONCE = 32 << 20
 _SMALL = 64 << 10  # always copied: batch normalisation writes its statistics without saying so
 _ARRAY_BYTES = 128 << 20  # writes to a numpy array cannot be watched, and more is a data set
-_ITERATORS = {GeneratorType, chain, count, cycle, *(type(iter(one)) for one in ([], (), range(0)))}
-_GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)  # type: ignore[attr-defined]
+_ITERATORS = {
+    GeneratorType,
+    chain,
+    count,
+    cycle,
+    *map(type, (iter([0]), iter((0,)), iter(range(1)))),
+}
+_GLOBAL_GENERATORS = (random._inst, np.random.mtrand._rand, torch.default_generator)
 
 
 def tensors_of(model: nn.Module) -> list[torch.Tensor]:
@@ -242,7 +248,7 @@ def _written(operation: Any) -> list[str]:
 
 
 def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _is_writable(tensor: Tensor) -> bool:
