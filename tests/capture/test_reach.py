@@ -36,11 +36,12 @@ def test_layers_called_through_forward_are_seen_and_their_hooks_do_not_run():
     assert health.activation_rms("block.inner.relu") == 0
 
 
-def test_a_loop_that_calls_the_models_forward():
+@pytest.mark.parametrize("is_named", [True, False])
+def test_a_loop_that_calls_each_layers_forward(is_named):
     options = classifier(block=dead())
     model = options["model"]
     optimizer = torch.optim.Adam(model.parameters())
-    with record(model) as recording:
+    with record(model if is_named else None) as recording:
         for _ in range(3):
             optimizer.zero_grad()
             output = options["inputs"]
