@@ -228,6 +228,12 @@ def test_a_thread_that_draws_during_a_probe_gets_its_own_numbers(draw, model_dra
     assert drawn == [draw() for _ in drawn]
 
 
+def test_beside_another_thread_a_function_imported_by_a_helper_is_private_too():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        assert_unchanged(lambda: mlp(Apply(lambda x: x * imported_random())))
+
+
 def test_beside_another_thread_a_mask_in_eval_mode_is_still_found():
     model = mlp(Apply(lambda x: F.dropout(x, 0.5)))
     with ThreadPoolExecutor(1) as pool:

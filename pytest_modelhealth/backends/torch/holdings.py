@@ -101,7 +101,7 @@ def _parts(one: Any, through_code: bool) -> Iterable[Any]:
     if kind is FunctionType:
         return _named_by(one) if through_code else ()
     if issubclass(kind, type):
-        return _class_parts(one) if through_code and _is_users(one.__module__) else ()
+        return _class_parts(one) if through_code and is_users_module(one.__module__) else ()
     parts: list[Any] = [one.func, one.args, one.keywords] if issubclass(kind, partial) else []
     if issubclass(kind, (*CONTAINERS, tuple)):
         items = list(dict.values(one) if issubclass(kind, dict) else one)
@@ -137,18 +137,19 @@ def _class_parts(cls: type) -> Iterator[Any]:
 
 def _named_by(function: FunctionType) -> Iterator[Any]:
     yield vars(function).get("__wrapped__")
-    if _is_users(function.__globals__.get("__name__")):
+    if is_users_module(function.__globals__.get("__name__")):
         cells: tuple[CellType, ...] = function.__closure__ or ()
         yield from (Variable(cell, "cell_contents") for cell in cells)
         yield from (Variable(function.__globals__, name) for name in _globals(function.__code__))
         yield function.__defaults__
 
 
-def _is_users(module: str | None) -> bool:
+def is_users_module(module: str | None) -> bool:
     """Not so for installed libraries, whose globals are registries and caches."""
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
     package = str(module).partition(".")[0]
-    return "-packages" not in file and package not in _OUTSIDE | sys.stdlib_module_names
+    if package in _OUTSIDE or package in sys.stdlib_module_names:
+        return False
+    return "-packages" not in str(getattr(sys.modules.get(package), "__dict__", {}).get("__file__"))
 
 
 @lru_cache(maxsize=4096)

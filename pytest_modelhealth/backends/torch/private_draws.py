@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pytest_modelhealth.backends.torch.holdings import is_users_module
 from pytest_modelhealth.backends.torch.modes import OperationMode, by_name
 
 
@@ -52,11 +53,13 @@ def private_draws(modules: Iterable[nn.Module]) -> Iterator[None]:
             for_torch.set_state(torch.default_generator.get_state())
             torch.default_generator.set_state(shared)
 
-    # The model's files may hold such a function under a name of their own.
+    # The user's files and the model's may hold such a function under a name of their own.
     files = {base.__module__ for cls in set(map(type, modules)) for base in cls.__mro__}
+    files.update(filter(is_users_module, list(sys.modules)))
+    files.update(["random", "numpy.random", "torch", "torch.random"])
     with ExitStack() as stack:
-        for file in filter(None, map(sys.modules.get, files | {"random", "numpy.random", "torch"})):
-            for name, value in list(vars(file).items()):
+        for file in filter(None, map(sys.modules.get, files)):
+            for name, value in list(getattr(file, "__dict__", {}).items()):
                 if id(value) in stand_ins:
                     stack.callback(setattr, file, name, value)
                     setattr(file, name, _in_this_thread(stand_ins[id(value)], value))
