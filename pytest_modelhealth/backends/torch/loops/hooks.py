@@ -212,6 +212,7 @@ class TrainingHooks:
             roots = _roots(tensors, args[0] if args else kwargs.get(gradient_name))
             self._events.backward_begins(roots)
             self._in_backward, self._inside_backward = True, []
+            self._rewind.clear()
             try:
                 with without_our_modes():
                     backward(tensors, *args, **kwargs)

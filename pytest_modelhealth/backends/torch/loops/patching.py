@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import wraps
+from threading import get_ident
 from types import FrameType
 from typing import Any
 
@@ -141,8 +142,12 @@ class CompiledRegions:
     def _switcher(self, set_callback: Any) -> Any:
         """Torch's wrapper calls this to switch the compiler on, and again when the code is done."""
 
+        thread = get_ident()
+
         def switch(callback: Any) -> Any:
             __tracebackhide__ = True
+            if get_ident() != thread and torch._C._current_graph_task_id() == -1:
+                return set_callback(callback)  # a loader's thread must not unpatch the loop's
             frame = sys._getframe(1)
             while frame.f_code is switch.__code__ and frame.f_back:  # another recording's
                 frame = frame.f_back

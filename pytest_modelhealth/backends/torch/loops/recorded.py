@@ -162,7 +162,6 @@ class RecordedModel:
         self.passes.tape.listen(False)
         self._watched, self.is_updating = None, True
         if self._eager_steps and self.passes.count:
-            self._eager_steps -= 1
             self._measure_eagerly()
         with unobserved():
             if not self.recorder.weights.has_gradients:
@@ -185,6 +184,7 @@ class RecordedModel:
         self.was_recorded = True
         if self.passes.count:
             self._last_tape = self.passes.tape
+            self._eager_steps = max(self._eager_steps - 1, 0)
         self._next_step()
         if self.prober.is_active:
             with self._probing():
@@ -210,9 +210,9 @@ class RecordedModel:
     def _note_unseen(self) -> None:
         if obstacle := self._last_tape.obstacle:
             self.subject.note("unrepeatable", reason=obstacle)
-            if not self.recorder.first_calls:
-                kinds = (*_NEED_LAYERS, *_NEED_THE_LOSS, "symmetric-init", "no-gradient")
-                self.subject.skip(obstacle, *kinds)
+        if not self.recorder.first_calls:
+            kinds = (*_NEED_LAYERS, *_NEED_THE_LOSS, "symmetric-init", "no-gradient")
+            self.subject.skip("no call of the model was seen, as in a compiled step", *kinds)
 
     @contextmanager
     def _probing(self) -> Iterator[None]:

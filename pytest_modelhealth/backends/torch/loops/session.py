@@ -371,8 +371,8 @@ class Session:
             log.note("unheld", name=one.name, is_training=one.is_training, location=one.location)
         if _is_rate_search(self._rates):
             log.skip(
-                "the learning rate grows by a fixed factor from next to nothing, as in a search "
-                "for it, so the training that follows was not seen. Leave the search out",
+                "the first steps are a search for the learning rate, which grows by a fixed factor "
+                "from next to nothing. Leave the search out to have the real rate judged",
                 "not-updated",
                 "unstable-step",
             )
