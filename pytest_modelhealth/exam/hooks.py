@@ -104,8 +104,6 @@ class Hooks(Callbacks):
         event = name.removeprefix("pytest_modelhealth_")
         if event == name:
             raise AttributeError(name)
-        if not hasattr(Hooks, event):
-            return getattr(self.relay, name)
 
         def call(**arguments: Any) -> Any:
             __tracebackhide__ = True
@@ -113,7 +111,6 @@ class Hooks(Callbacks):
                 health._context.verdict = self.review(health.dump, health._context.verdict)
             return [getattr(self, event)(**arguments)]
 
-        vars(call)["get_hookimpls"] = lambda: self.needs_evaluation
         return call
 
     # END
@@ -126,9 +123,6 @@ def current_hooks() -> Hooks:
         register_builtins(manager)
         return Hooks(relay())
     return Hooks(_own_manager().hook)
-
-
-standalone_hook = current_hooks  # its former name
 
 
 def register_builtins(manager: pluggy.PluginManager) -> None:

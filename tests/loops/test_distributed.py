@@ -9,7 +9,7 @@ import torch
 
 from pytest_modelhealth import DumpAnalyzer, Health, ModelHealthError, examine, record
 from pytest_modelhealth.cli import main
-from pytest_modelhealth.exam.hooks import standalone_hook
+from pytest_modelhealth.exam.hooks import current_hooks
 from pytest_modelhealth.exam.judging import judge
 from tests.support import ranks_script
 from tests.support.loops import named, values
@@ -51,7 +51,7 @@ def alone():
 def health_of(folder):
     dump = DumpAnalyzer(folder)
     assert (dump.get_ranks(), dump.partial) == ([0, 1], None)
-    return Health(dump, judge(dump, standalone_hook()))
+    return Health(dump, judge(dump, current_hooks()))
 
 
 def assert_like(health, alone):

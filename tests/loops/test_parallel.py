@@ -11,7 +11,7 @@ import torch
 from pytest_modelhealth import DumpAnalyzer, Health, ModelHealthError, record
 from pytest_modelhealth.dump.ranks import whole
 from pytest_modelhealth.dump.statistics import COUNT, statistic
-from pytest_modelhealth.exam.hooks import standalone_hook
+from pytest_modelhealth.exam.hooks import current_hooks
 from pytest_modelhealth.exam.judging import judge
 from tests.support.loops import named
 from tests.support.ranks_script import CAN_SHARD
@@ -59,7 +59,7 @@ def health_of(folder, waived=()):
     whole(dump).header.run.allow = [
         {"kind": "rank-divergence", "layers": [layer], "reason": "meant"} for layer in waived
     ]
-    return Health(dump, judge(dump, standalone_hook()))
+    return Health(dump, judge(dump, current_hooks()))
 
 
 def numbers(health):
