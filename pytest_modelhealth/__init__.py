@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from pytest_modelhealth import strategies as strategies
     from pytest_modelhealth import synthetic as synthetic
     from pytest_modelhealth.backends.torch.capture.keeping import set_dump as set_dump
+    from pytest_modelhealth.checks import Allow as Allow
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer as DumpAnalyzer
-    from pytest_modelhealth.dump.finding import Allow as Allow
     from pytest_modelhealth.dump.finding import Finding as Finding
     from pytest_modelhealth.dump.rules import (
         OperatorOverflowWatchpoint as OperatorOverflowWatchpoint,
@@ -53,7 +53,7 @@ _HOMES = {
     "TensorTooSmallWatchpoint": "dump.rules",
     "TensorUnchangedWatchpoint": "dump.rules",
     "Watchpoint": "dump.watchpoints",
-    "Allow": "dump.finding",
+    "Allow": "checks",
     "Finding": "dump.finding",
     "Health": "health.health",
     "ModelHealthError": "errors",

@@ -4,9 +4,22 @@ import pkgutil
 from importlib import import_module
 from importlib.util import find_spec
 
+import pytest
+
 import pytest_modelhealth
+from pytest_modelhealth.checks.probing import ProbeLog
 
 for module in pkgutil.walk_packages(pytest_modelhealth.__path__, "pytest_modelhealth."):
     is_script = module.name.endswith(("__main__", "sitecustomize"))
     if not is_script and ("thinc" not in module.name or find_spec("spacy")):
         import_module(module.name)
+
+
+@pytest.fixture(autouse=True)
+def _errors_of_probes_raise(monkeypatch):
+    """For a user, a bug in a probe only skips its check. Here it must fail the test."""
+
+    def explain(error):
+        raise error
+
+    monkeypatch.setattr(ProbeLog, "explain", staticmethod(explain))

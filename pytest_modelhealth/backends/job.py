@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_modelhealth.backends.callbacks import Callbacks
 from pytest_modelhealth.dump.records import Record, Run
 from pytest_modelhealth.spec.options import Options
 
@@ -20,7 +21,7 @@ class Job:
     model: Any
     options: Options
     record: Record  # to fill; `header.run` already holds the seed, the device and the checks
-    hook: Any  # for the step and evaluation hooks
+    hook: Callbacks
     root: Path  # locations under it are written as relative paths
     borrowed: bool  # the user's own instance, to be left as it was found
 

@@ -7,6 +7,7 @@ import os
 import sys
 from functools import lru_cache
 from pathlib import Path
+from traceback import walk_tb
 from types import CodeType, FrameType
 
 from pytest_modelhealth.dump.records import Header, Node
@@ -63,6 +64,13 @@ class Locator:
                     break
             frame = frame.f_back
         return self._describe(found.f_code.co_filename, found.f_lineno) if found else None
+
+    def of_error(self, error: BaseException) -> str | None:
+        """The innermost line of the user's that it passed through, or else of a library's."""
+        places = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+        places = [place for place in places if _is_users(place[0])]
+        own = [place for place in places if "-packages" not in place[0]] or places
+        return self._describe(*own[-1]) if own else None
 
     def of_function(self, function: object) -> str | None:
         code = getattr(function, "__code__", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytest_modelhealth.dump.names import selects
+from pytest_modelhealth.dump.names import entries, is_exclusion, selects
 from pytest_modelhealth.dump.records import Header
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
@@ -25,7 +25,7 @@ def selected(header: Header, keep: Any) -> set[str]:
 
 def require_match(header: Header, keep: Any) -> None:
     """A selector in `keep=` that picks nothing in the header is a mistake."""
-    for one in keep if isinstance(keep, list | tuple | set) else [keep]:
-        if one and not selected(header, one):
+    for one in entries(keep):
+        if one and not selected(header, one[1:] if is_exclusion(one) else one):
             near = did_you_mean(one, header.nodes) or " Layers go by their dotted paths."
             raise ModelHealthError(f"keep={one!r} matches no layer.{near}")

@@ -1,43 +1,67 @@
-"""A run as the checks read it: statistics by step, layers in running order, and the probes."""
+"""A run as the checks read it: statistics by step, layers in running order, and the facts."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from pytest_modelhealth.dump.facts import (
+    Definitions,
+    F,
+    FirstBatch,
+    LargeInputs,
+    Unstepped,
+    read_facts,
+)
 from pytest_modelhealth.dump.finding import Finding
-from pytest_modelhealth.dump.names import lineage
+from pytest_modelhealth.dump.names import is_under, lineage, parent_of
 from pytest_modelhealth.dump.records import Node, Parameter, Record, Step
-from pytest_modelhealth.dump.statistics import ABS_SUM, COUNT, Rows, nonfinite_rows, statistic
+from pytest_modelhealth.dump.statistics import (
+    ABS_SUM,
+    COUNT,
+    NAN,
+    POSINF,
+    Rows,
+    empty_rows,
+    nonfinite_rows,
+    statistic,
+)
 
-# Scales are judged on the first steps of a long recording. NaN and stillness are judged on all.
+Hint = str | Mapping[str, str]  # one for all frameworks, or one for each
+# Sizes are judged on the first steps of a long recording, as training rightly changes them.
 EARLY_STEPS = 10
 
 
 class Evidence:
-    def __init__(self, record: Record) -> None:
-        self.record = record
+    def __init__(self, record: Record, ranks: Sequence[Record] = ()) -> None:
+        self.record = record  # of all ranks as one process
+        self.ranks = ranks or [record]
         self.header = record.header
-        self.run = record.header.run
+        self.info = record.header.run
         self.nodes = record.header.nodes
         self.indices = record.store.steps()
         self.early = [record.step(index) for index in self.indices[:EARLY_STEPS]]
+        self._facts: dict[type, list[Any]] = {}
+        self._downstream: dict[str, set[str]] = {}
         self._tables: dict[str, list[float]] = {}  # by statistic; each tensor's steps in turn
 
     def steps(self) -> Iterator[Step]:
         yield from self.early
         yield from map(self.record.step, self.indices[EARLY_STEPS:])
 
-    def probes(self, name: str) -> list[dict[str, Any]]:
-        return self.header.probes.get(name, [])
+    def facts(self, cls: type[F]) -> list[F]:
+        if cls not in self._facts:
+            self._facts[cls] = read_facts(self.header, cls)
+        return self._facts[cls]
 
-    def worded(self, text: str, *, thinc: str) -> str:
-        """Advice in the terms of the run's framework."""
-        return thinc if self.run.backend == "thinc" else text
+    def is_waived(self, kind: str) -> bool:
+        """In any layer. A check that stops at the first fault must then look further."""
+        return any(waiver["kind"] == kind for waiver in self.info.allow)
 
     def series(self, name: str, owner: str, role: str) -> list[float]:
         """A statistic at each early step. NaN where it was not measured."""
@@ -61,6 +85,25 @@ class Evidence:
         """The largest finite value over the early steps, or 0."""
         return max(filter(math.isfinite, self.series(name, owner, role)), default=0.0)
 
+    def row(self, step: Step, owner: str, role: str) -> Rows:
+        tensor = self.record.tensor_id(owner, role)
+        return empty_rows(1)[0] if tensor is None else step.rows[tensor]  # type: ignore[no-any-return]
+
+    def nonfinite_parts(self, step: Step) -> list[str]:
+        """Which of "loss", "grad", "output" and "weight" hold NaN or Inf that cannot be meant."""
+        parts = ["loss"] * (not all(map(math.isfinite, step.losses.values())))
+        bad = [self.header.tensors[index] for index in np.flatnonzero(nonfinite_rows(step.rows))]
+        parts += ["grad"] * any(tensor.role == "grad" for tensor in bad)
+        # A loss that masks NaN, as with `nan_to_num`, would hide a prediction that is all NaN.
+        if bad and any(self.row(step, root, "output")[NAN] for root in self.info.models):
+            parts.append("output")
+        return parts + ["weight"] * bool(bad and self.broken_weight(step))
+
+    def broken_weight(self, step: Step) -> str | None:
+        """A frozen table may hold -inf as a mask. NaN in a trained weight is never meant."""
+        rows = ((one.name, self.row(step, one.name, "weight")) for one in self.trainable)
+        return next((name for name, row in rows if row[NAN] or row[POSINF]), None)
+
     def was_measured(self, owner: str, role: str) -> bool:
         return self.record.tensor_id(owner, role) is not None
 
@@ -77,7 +120,16 @@ class Evidence:
 
     @cached_property
     def trainable(self) -> list[Parameter]:
-        return [one for one in self.header.parameters.values() if one.trainable and all(one.shape)]
+        """Those of which the recorded steps can speak."""
+        parameters = self.header.parameters.values()
+        return [one for one in parameters if self._is_trained(one) and all(one.shape)]
+
+    def _is_trained(self, parameter: Parameter) -> bool:
+        return parameter.trainable and parameter.name not in self._unstepped
+
+    @cached_property
+    def _unstepped(self) -> set[str]:
+        return {name for fact in self.facts(Unstepped) for name in fact.parameters}
 
     @cached_property
     def running_order(self) -> list[Node]:
@@ -100,7 +152,7 @@ class Evidence:
 
     def matrices_of(self, node: Node) -> list[Parameter]:
         parameters = map(self.header.parameters.__getitem__, node.parameters)
-        return [one for one in parameters if one.trainable and len(one.shape) > 1]
+        return [one for one in parameters if self._is_trained(one) and len(one.shape) > 1]
 
     def module_of(self, path: str) -> Node | None:
         """The module at a path, or the nearest one above it."""
@@ -110,10 +162,56 @@ class Evidence:
         above = (self.nodes.get(path) for path in list(lineage(node.name))[1:])
         return next((one for one in above if one and one.left is not None), node)
 
+    def start_of(self, path: str) -> int:
+        """When a layer starts to run."""
+        nodes = (self.nodes.get(one) for one in lineage(path))
+        return next((node.entered for node in nodes if node and node.entered is not None), 0)
+
+    def reaches(self, source: str, target: str) -> bool:
+        """Whether what one layer computes flows into another. True if the flow was not seen."""
+        if source not in self._downstream:
+            waiting = [name for name in self._readers if is_under(name, source)]
+            waiting += lineage(source)  # a large container stands for the layers in it
+            found = self._downstream[source] = set()
+            while waiting:
+                new = self._readers.get(waiting.pop(), set()) - found
+                found |= new
+                waiting += new
+        return not self._readers or any(is_under(one, target) for one in self._downstream[source])
+
+    @cached_property
+    def _readers(self) -> dict[str, set[str]]:
+        readers = defaultdict(set)
+        for node in self.nodes.values():
+            for name in node.inputs:
+                readers[name].add(node.name)
+        for name in list(readers):
+            for container in filter(readers.__contains__, list(lineage(name))[1:]):
+                readers[name].add(container)
+        return dict(readers)
+
+    def covering(self, parameters: list[str]) -> list[str]:
+        """The fewest paths that hold these parameters and no other trainable one."""
+        sizes, counts = self._sizes, Counter(path for one in parameters for path in lineage(one))
+
+        def path_for(name: str) -> str:
+            above = [path for path in lineage(name) if path and path not in self.info.models]
+            most = max(counts[path] for path in above if counts[path] == sizes[path])
+            owner = self.nodes.get(parent_of(name))
+            if most == 1 and owner and owner.is_leaf and sizes[owner.name] == 1:
+                return owner.name or name
+            return next(path for path in above if counts[path] == most)
+
+        return list(dict.fromkeys(map(path_for, parameters)))
+
+    @cached_property
+    def _sizes(self) -> Counter[str]:
+        return Counter(path for one in self.trainable for path in lineage(one.name))
+
     def location_of(self, path: str) -> str | None:
         """Where a layer is called. Failing that, the nearest of the user's code around it."""
         if path in ("loss", "optimizer") and path not in self.nodes:
-            return next((one[path] for one in self.probes("definitions") if path in one), None)
+            return next((getattr(one, path) for one in self.facts(Definitions)), None)
         nodes = [self.nodes[one] for one in lineage(path) if one in self.nodes]
         if nodes and nodes[0].left is not None and (nodes[0].is_leaf or nodes[0].name == path):
             places = [node.location for node in nodes] + [node.definition for node in nodes]
@@ -124,14 +222,14 @@ class Evidence:
     @cached_property
     def poor_batch(self) -> str | None:
         """Why the batch cannot show that a unit is never used."""
-        if self.probes("magnified"):
+        if self.facts(LargeInputs):
             return "the inputs were made large on purpose"
-        for batch in self.probes("batch"):
-            if batch.get("constant"):
+        for batch in self.facts(FirstBatch):
+            if batch.constant:
                 return "every value of the input is the same"
-            if batch.get("samples_equal"):
+            if batch.samples_equal:
                 return "the samples of the batch are all the same"
-            if batch.get("one_position"):
+            if batch.one_position:
                 return "the sequences have one position"
         return None
 
@@ -140,7 +238,7 @@ class Evidence:
         kind: str,
         layer: str,
         message: str,
-        hint: str = "",
+        hint: Hint = "",
         *,
         step: int | None = None,
         location: str | None = None,
@@ -149,6 +247,7 @@ class Evidence:
     ) -> Finding:
         step = self.indices[0] if step is None else step
         location = location or self.location_of(layer)
+        hint = hint if isinstance(hint, str) else hint.get(self.info.backend, hint["torch"])
         numbers = {name: float(value) for name, value in evidence.items()}
         return Finding(kind, layer, step, message, hint, location, numbers, tuple(symptoms))
 

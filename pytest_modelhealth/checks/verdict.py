@@ -1,23 +1,32 @@
-"""Sorts what the checks gave into findings, notes and skipped kinds."""
+"""Sorts what the checks gave into findings, notes and skipped kinds.
+
+One bug is one finding: its cause comes first, with what follows from it as its symptoms.
+"""
 
 from __future__ import annotations
 
+import math
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pytest_modelhealth.checks.causes import Causes
-from pytest_modelhealth.checks.waivers import apply_waivers
-from pytest_modelhealth.dump.finding import CHECK_KINDS, GATE_KINDS, Finding, Verdict
+from pytest_modelhealth.checks import CHECK_KINDS, GATE_KINDS
+from pytest_modelhealth.checks.evidence import Evidence
+from pytest_modelhealth.checks.registry import all_checks
+from pytest_modelhealth.checks.relations import Pair
+from pytest_modelhealth.checks.waivers import apply_waivers, is_covered
+from pytest_modelhealth.dump.finding import Finding, Verdict
 from pytest_modelhealth.dump.records import Header
 
 
-def verdict_of(results: Sequence[Finding], header: Header) -> Verdict:
+def verdict_of(results: Sequence[Finding], run: Evidence) -> Verdict:
+    header = run.header
     skipped: dict[str, str] = {}
     for result in results:
         if result.level == "skipped":
             skipped.setdefault(result.kind, result.message)
-    causes = Causes(header)
-    folded = causes.fold([result for result in results if result.level != "skipped"])
+    folded = _fold([result for result in results if result.level != "skipped"], run)
     # A waiver counts as unneeded only where its check really ran. The gate applies its own.
     wanted = CHECK_KINDS if header.run.checks is None else header.run.checks
     found = {one.kind for one in folded if one.level == "finding"}
@@ -30,9 +39,9 @@ def verdict_of(results: Sequence[Finding], header: Header) -> Verdict:
     findings, waived = apply_waivers(
         [one for one in folded if one.level == "finding"], waivers, header
     )
-    notes = causes.gather_repeats([one for one in folded if one.level == "note"])
+    notes = _gather_repeats([one for one in folded if one.level == "note"], header)
     return Verdict(
-        tuple(with_source(one, header) for one in causes.gather_repeats(findings)),
+        tuple(with_source(one, header) for one in _gather_repeats(findings, header)),
         tuple(with_source(one, header) for one in (*waived, *notes)),
         skipped,
     )
@@ -40,3 +49,72 @@ def verdict_of(results: Sequence[Finding], header: Header) -> Verdict:
 
 def with_source(finding: Finding, header: Header) -> Finding:
     return replace(finding, source=finding.source or header.sources.get(finding.location or ""))
+
+
+def _fold(results: Sequence[Finding], run: Evidence) -> list[Finding]:
+    """Each result with its symptoms under it, root causes first."""
+    checks = {check.kind: check for check in reversed(all_checks())}  # a kind's first one speaks
+
+    def rank(one: Finding) -> tuple[float, float]:
+        if one.kind not in checks:
+            return math.inf, 0
+        return checks[one.kind].order, run.start_of(one.layer)
+
+    ordered = sorted(results, key=rank)
+    cause_of: dict[int, Finding] = {}
+
+    def root(one: Finding) -> Finding:
+        while id(one) in cause_of:
+            one = cause_of[id(one)]
+        return one
+
+    def explains(cause: Finding, effect: Finding) -> bool:
+        check, pair = checks.get(cause.kind), Pair(run, cause, effect)
+        if check is None or (cause.level == "note" and not check.notes_explain):
+            return False
+        return root(cause) is not effect and check.explains(pair) and pair.is_connected
+
+    for effect in reversed([one for one in ordered if one.level == "finding"]):
+        if cause := next((one for one in ordered if explains(one, effect)), None):
+            cause_of[id(effect)] = cause
+    # Whoever allows a cause has not thereby allowed the run to break.
+    for one in ordered:
+        if one.kind == "nonfinite" and is_covered(root(one), run.info.allow):
+            cause_of.pop(id(one), None)
+    symptoms: dict[int, list[Finding]] = defaultdict(list)
+    for one in ordered:
+        if id(one) in cause_of:
+            symptoms[id(root(one))] += _flattened(one)
+    return [
+        checks[one.kind].with_symptoms(one, symptoms[id(one)]) if id(one) in symptoms else one
+        for one in ordered
+        if id(one) not in cause_of
+    ]
+
+
+def _gather_repeats(results: Sequence[Finding], header: Header) -> list[Finding]:
+    """One line of code that fails in all of its layers, or in three or more, is one bug."""
+    groups: dict[object, list[Finding]] = defaultdict(list)
+    for index, one in enumerate(results):
+        sort = one.kind, _unnumbered(one.layer), one.location, frozenset(one.evidence)
+        groups[sort if one.kind in CHECK_KINDS else index].append(one)
+    if len(groups) == len(results):
+        return list(results)
+    instances = Counter(map(_unnumbered, (*header.nodes, *header.parameters)))
+    gathered = []
+    for first, *rest in groups.values():
+        if rest and len(rest) + 1 >= min(3, instances[_unnumbered(first.layer)]):
+            message = f"{first.message} (and in {len(rest)} more like it)"
+            symptoms = (*first.symptoms, *(one for other in rest for one in _flattened(other)))
+            gathered.append(replace(first, message=message, symptoms=symptoms))
+        else:
+            gathered += [first, *rest]
+    return gathered
+
+
+def _flattened(finding: Finding) -> list[Finding]:
+    return [replace(finding, symptoms=()), *finding.symptoms]
+
+
+def _unnumbered(path: str) -> str:
+    return re.sub(r"\d+", "#", path)

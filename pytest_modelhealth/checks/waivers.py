@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pytest_modelhealth.dump.finding import Allow, Finding
-from pytest_modelhealth.dump.names import lineage, selects
+from pytest_modelhealth.checks import Allow
+from pytest_modelhealth.dump.finding import Finding
+from pytest_modelhealth.dump.names import covers, entries, is_exclusion, selects
 from pytest_modelhealth.dump.records import Header
 
 Waiver = Mapping[str, Any]  # kind, layers (a list of globs) and reason, as a dump holds them
@@ -20,7 +21,12 @@ def describe_waivers(allows: Iterable[Allow], header: Header) -> list[dict[str, 
         if isinstance(selector, str):
             return [selector]
         if isinstance(selector, list | tuple | set | frozenset):
-            return sorted({glob for one in selector for glob in globs(one)})
+            found = sorted({glob for one in selector for glob in globs(one)})
+            # Exclusions with nothing left beside them would mean everything else.
+            is_emptied = all(map(is_exclusion, found)) and not all(
+                map(is_exclusion, entries(selector))
+            )
+            return [] if is_emptied else found
         paths = [
             name for name, node in header.nodes.items() if selects(selector, name, node.classes)
         ]
@@ -53,6 +59,10 @@ def apply_waivers(
     return standing, notes
 
 
+def is_covered(finding: Finding, waivers: Sequence[Waiver]) -> bool:
+    return bool(_covering(finding, waivers))
+
+
 def _matches_nothing(waiver: Waiver, header: Header) -> bool:
     paths = ("loss", "optimizer", *header.nodes, *header.parameters)
     return not any(selects(waiver["layers"], path) for path in paths)
@@ -65,8 +75,7 @@ def _covering(finding: Finding, waivers: Sequence[Waiver]) -> list[int]:
         return [
             index
             for index, waiver in enumerate(waivers)
-            if waiver["kind"] == finding.kind
-            and any(selects(waiver["layers"], path) for path in lineage(layer))
+            if waiver["kind"] == finding.kind and covers(waiver["layers"], layer)
         ]
 
     victims = [over(one.layer) for one in finding.symptoms if one.kind == finding.kind]

@@ -8,10 +8,15 @@ from collections.abc import Iterable
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
 from pytest_modelhealth.dump.evaluation import check_watchpoint
 from pytest_modelhealth.dump.finding import Finding
-from pytest_modelhealth.dump.hits import NO_PREVIOUS_STEP, WatchpointHit, table
 from pytest_modelhealth.dump.names import parent_of
 from pytest_modelhealth.dump.ranks import whole
-from pytest_modelhealth.dump.watchpoints import Watchpoint, as_watchpoints
+from pytest_modelhealth.dump.watchpoints import (
+    NO_PREVIOUS_STEP,
+    Watchpoint,
+    WatchpointHit,
+    as_watchpoints,
+    table,
+)
 from pytest_modelhealth.errors import ModelHealthError
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from pytest_modelhealth.backends.callbacks import Callbacks
+from pytest_modelhealth.checks import GATE_KINDS
 from pytest_modelhealth.checks.waivers import describe_waivers
-from pytest_modelhealth.dump.finding import GATE_KINDS, Finding, Verdict
+from pytest_modelhealth.dump.finding import Finding, Verdict
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.errors import ModelHealthError, add_note
 from pytest_modelhealth.exam.examine import repeat

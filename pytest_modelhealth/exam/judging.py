@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from pytest_modelhealth.checks.evidence import Evidence
 from pytest_modelhealth.checks.verdict import verdict_of
 from pytest_modelhealth.checks.waivers import describe_waivers
 from pytest_modelhealth.checks.watch import watch_findings
@@ -18,6 +19,9 @@ from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.spec.options import Options
 
+if TYPE_CHECKING:  # the process of a training command has no pluggy
+    from pytest_modelhealth.exam.hooks import Hooks
+
 
 def open_record(options: Options, folder: Path | None) -> Record:
     run = Run(
@@ -25,8 +29,9 @@ def open_record(options: Options, folder: Path | None) -> Record:
         precision=options.precision or "fp32",
         seed=options.seed,
         checks=None if options.checks is None else list(options.checks),
+        allow=describe_waivers(options.allow, Header()),  # their layers are known only at the end
     )
-    return Record(Header(run), None if folder is None else FolderStore(folder))
+    return Record(Header(run, measured=[]), None if folder is None else FolderStore(folder))
 
 
 def close_record(record: Record, options: Options, *, saved: bool) -> None:
@@ -36,7 +41,7 @@ def close_record(record: Record, options: Options, *, saved: bool) -> None:
     record.store.finish(record.header)
 
 
-def judge(dump: DumpAnalyzer, hook: Any, watch: Iterable[Any] = ()) -> Verdict:
+def judge(dump: DumpAnalyzer, hook: Hooks, watch: Iterable[Any] = ()) -> Verdict:
     __tracebackhide__ = True
     record = whole(dump)
     if not record.store.steps():
@@ -44,17 +49,17 @@ def judge(dump: DumpAnalyzer, hook: Any, watch: Iterable[Any] = ()) -> Verdict:
             "No optimizer step was recorded, so there is nothing to judge. "
             "Check that the code trains, and that it reaches the steps asked for."
         )
-    results = [one for found in hook.pytest_modelhealth_check(dump=dump) for one in found]
+    results = hook.check(dump)
     for result in results:
         if not isinstance(result, Finding):
             raise ModelHealthError(
                 f"A pytest_modelhealth_check gave {result!r:.80}. It must give Finding objects."
             )
-    return verdict_of([*results, *watch_findings(dump, watch)], record.header)
+    return verdict_of([*results, *watch_findings(dump, watch)], Evidence(record))
 
 
 def conclude(
-    dump: DumpAnalyzer, options: Options, hook: Any, predict: Callable[[], Any] | None = None
+    dump: DumpAnalyzer, options: Options, hook: Hooks, predict: Callable[[], Any] | None = None
 ) -> Health:
     __tracebackhide__ = True
     verdict = judge(dump, hook, options.watch)
@@ -64,6 +69,6 @@ def conclude(
             raise ModelHealthError(
                 f"The check {kind!r} was asked for by name and cannot run: {verdict.skipped[kind]}."
             )
-    health = Health(dump, verdict, predict)
-    hook.pytest_modelhealth_run_end(health=health)
+    health = Health(dump, hook.review(dump, verdict), predict)
+    hook.run_end(health)
     return health

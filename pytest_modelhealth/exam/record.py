@@ -9,8 +9,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
+from pytest_modelhealth.checks import CHECK_KINDS
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
-from pytest_modelhealth.dump.finding import CHECK_KINDS, Verdict
+from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError
 from pytest_modelhealth.exam import patience

@@ -15,7 +15,7 @@ from pytest_modelhealth.spec.options import NAMES, validated
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from pytest_modelhealth.dump.finding import Allow
+    from pytest_modelhealth.checks import Allow
 
 _P = ParamSpec("_P")
 _NO_POSITIONS = (

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from pytest_modelhealth.dump.finding import GATE_KINDS, Finding
+from pytest_modelhealth.checks import GATE_KINDS
+from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.report.result import GateResult, Result, finding_from
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields
 from numbers import Real
 from typing import Any
 
-from pytest_modelhealth.dump.finding import CHECK_KINDS, Allow, check_kind
+from pytest_modelhealth.checks import CHECK_KINDS, Allow, check_kind
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
 from pytest_modelhealth.redaction import redact
 

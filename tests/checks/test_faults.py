@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 from pytest_modelhealth import examine
-from pytest_modelhealth.dump.finding import CHECK_KINDS
+from pytest_modelhealth.checks import CHECK_KINDS
 from tests.support.parts import (
     BATCH,
     CLASSES,
@@ -671,6 +671,124 @@ def test_the_fault_is_one_finding_at_its_place(build, kind, layer, line):
 @pytest.mark.parametrize(("build", "kind", "layer", "line"), FAULTS)
 def test_the_mended_twin_is_quiet(build, kind, layer, line):
     assert run(build, False).findings == ()
+
+
+def in_eval_mode(function):
+    return Apply(lambda x, m: x if m.training else function(x), unused=None)
+
+
+@fault("nonfinite", "late", "log()")
+def nan_in_eval_mode_only(bug):
+    return classifier(late=in_eval_mode(lambda x: (x if bug else x.abs()).log()))
+
+
+@fault("nonfinite", "norm")
+def running_variance_below_zero(bug):
+    norm = nn.BatchNorm1d(WIDTH)
+    norm.running_var.fill_(-9 if bug else 1)
+    return classifier(norm=norm)
+
+
+@fault("eval-error", "late", "torch.eye")
+def wrong_shape_in_eval_mode_only(bug):
+    return classifier(late=in_eval_mode(lambda x: x @ torch.eye(WIDTH + bug)))
+
+
+@fault("eval-nondeterminism", "noise", "randn_like")
+def noise_added_in_eval_mode(bug):
+    def noisy(x, m):
+        return x + 0.1 * torch.randn_like(x) if bug or m.training else x
+
+    return classifier(noise=Apply(noisy, unused=None))
+
+
+@fault("eval-nondeterminism", "noise", "randn")
+def gaussian_dropout_in_eval_mode(bug):
+    def noisy(x, m):
+        return x * (1 + torch.randn(x.shape) / 5) if bug or m.training else x
+
+    return classifier(noise=Apply(noisy, unused=None))
+
+
+@fault("eval-nondeterminism", "drop", "torch.rand")
+def rare_drop_in_eval_mode(bug):
+    rate = 1e-4 if bug else 0.0
+    return classifier(drop=Apply(lambda x: x * (torch.rand(len(x), 1) >= rate)))
+
+
+@fault("causal-leak", "norm")
+def batch_norm_over_time(bug):
+    norm = nn.BatchNorm1d(WIDTH) if bug else nn.Identity()
+    return language_model(norm=Apply(lambda x, m: m.inner(x.mT).mT, inner=norm))
+
+
+@fault("batch-mixing", "both", "mean(0)")
+def second_output_mixes_the_batch(bug):
+    options = classifier()
+    options["model"].add_module("both", Apply(lambda y: (y, y - bug * y.mean(0))))
+    return options | {"loss": lambda y, t: F.cross_entropy(y[0], t) + y[1].square().mean()}
+
+
+@fault("saturated-units", "rnn")
+def second_layer_of_a_fused_rnn(bug):
+    rnn = nn.LSTM(WIDTH, WIDTH, 2, batch_first=True)
+    nn.init.normal_(rnn.weight_ih_l1, std=60 if bug else 0.1)
+    return language_model(rnn=Apply(lambda x, m: x + m.inner(x)[0], inner=rnn))
+
+
+@fault("vanishing-gradient", "scales")
+def layer_scales_with_no_way_round(bug):
+    def scale():
+        gain = nn.Parameter(torch.full((WIDTH,), 1e-6))
+        return Apply(lambda x, m: m.gain * m.inner(x) + (not bug) * x, inner=dense(), gain=gain)
+
+    return classifier(scales=nn.Sequential(scale(), scale(), scale()))
+
+
+@fault("dead-units", "act")
+def units_killed_by_the_first_update(bug):
+    options = classifier(a=dense(), act=nn.ReLU())
+
+    def pushes_the_bias_down(model):
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.register_step_post_hook(lambda *_: model.a.bias.data.sub_(5 * bug))
+        return optimizer
+
+    return options | {"optimizer": pushes_the_bias_down}
+
+
+@fault("not-updated", "optimizer")
+def schedule_that_never_leaves_zero(bug):
+    def factor(step):
+        return step // 50 * (not bug)
+
+    return classifier() | {"scheduler": lambda o: torch.optim.lr_scheduler.LambdaLR(o, factor)}
+
+
+@fault("not-updated", "norm")
+def bfloat16_gain_under_the_users_optimizer(bug):
+    options = classifier(norm=nn.LayerNorm(WIDTH))
+    dtype = torch.bfloat16 if bug else torch.float32
+    options |= {"model": options["model"].to(dtype), "inputs": options["inputs"].to(dtype)}
+    return options | {"optimizer": lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)}
+
+
+@fault("loss-misuse", "loss", "cross_entropy")
+def softmax_in_the_last_of_many_terms(bug):
+    def loss(output, targets):
+        scores = [output] * 99 + [output.softmax(-1) if bug else output]
+        return sum(F.cross_entropy(one, targets) for one in scores) / 100
+
+    return classifier() | {"loss": loss}
+
+
+@fault("loss-misuse", "loss", "logsumexp")
+def softmax_before_a_logsumexp(bug):
+    def loss(output, targets):
+        scores = output.softmax(-1) if bug else output
+        return (scores.logsumexp(-1) - scores[torch.arange(BATCH), targets]).mean()
+
+    return classifier() | {"loss": loss}
 
 
 def test_every_single_process_kind_is_planted():

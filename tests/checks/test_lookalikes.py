@@ -297,6 +297,74 @@ def loss_that_rises_a_little():
     }
 
 
+@healthy()
+def masks_drawn_with_a_rate_of_zero():
+    def drop(x):
+        x = x * torch.bernoulli(torch.ones_like(x)) * torch.empty(len(x), 1).bernoulli_(1.0)
+        x = x * (1.0 + torch.rand(len(x), 1)).floor() * (torch.rand_like(x) >= 0.0)
+        return -x if torch.rand([]) < 0.0 else x
+
+    return classifier(drop=Apply(drop))
+
+
+@healthy("eval-nondeterminism")
+def noise_that_is_the_target():
+    def denoise(x, m):
+        noise = torch.randn_like(x)
+        return m.net(x + 0.5 * noise), noise
+
+    model = Apply(denoise, net=chain(up=dense(12), act=nn.GELU(), down=dense(outputs=12)))
+    return {"model": model, "inputs": torch.randn(BATCH, 12), "loss": lambda y, _: F.mse_loss(*y)}
+
+
+@healthy("eval-nondeterminism")
+def policy_with_a_fixed_spread():
+    return classifier(act=Apply(lambda x: torch.distributions.Normal(x, 0.1).rsample()))
+
+
+@healthy()
+def derivative_taken_inside_forward():
+    def forces(x, m):
+        x = x.requires_grad_()
+        return torch.autograd.grad(m.energy(x).square().sum(), x, create_graph=True)[0]
+
+    model = Apply(forces, energy=chain(up=dense(12), act=nn.Tanh(), down=dense(outputs=1)))
+    return {"model": model, "inputs": torch.randn(BATCH, 12)}
+
+
+@healthy()
+def statistic_as_long_as_the_batch():
+    options = classifier(head=dense(outputs=BATCH))
+    options["model"].add_module("usage", Apply(lambda y: (y, y.softmax(-1).sum(0))))
+    return options | {"loss": lambda y, t: F.cross_entropy(y[0], t)}
+
+
+@healthy()
+def eight_layers_of_lstm():
+    layers = {
+        f"rnn{depth}": Apply(
+            lambda x, m: m.inner(x)[0], inner=nn.LSTM(WIDTH, WIDTH, batch_first=True)
+        )
+        for depth in range(8)
+    }
+    return language_model(**layers)
+
+
+@healthy()
+def eight_fused_layers_of_lstm():
+    inner = nn.LSTM(WIDTH, WIDTH, 8, batch_first=True)
+    return language_model(rnn=Apply(lambda x, m: m.inner(x)[0], inner=inner))
+
+
+@healthy("saturated-units")
+def steep_surrogate_gradient():
+    def spike(x):
+        soft = torch.sigmoid(50 * x)
+        return ((x > 0).float() - soft).detach() + soft
+
+    return classifier(spike=Apply(spike))
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize(("build", "note"), HEALTHY)
 def test_no_finding(build, note, seed):

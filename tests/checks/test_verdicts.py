@@ -127,13 +127,14 @@ def test_a_named_leak_check_needs_its_promise(kind, option):
         examine(**classifier(), checks=[kind])
 
 
-def test_a_probe_that_raises_is_skipped_with_the_reason():
+def test_a_model_that_raises_in_eval_mode_is_a_finding_and_skips_the_other_probes():
     def only_in_training(x, m):
         assert m.training, "no eval mode"
         return x
 
     health = examine(**classifier(a=Apply(only_in_training, unused=None)))
-    assert health.findings == ()
+    assert kinds_and_layers(health.findings) == [("eval-error", "a")]
+    assert "no eval mode" in health.findings[0].message
     assert "no eval mode" in health.skipped["batch-mixing"]
     with pytest.raises(AssertionError, match="no eval mode"):
         _ = health.prediction

@@ -101,7 +101,6 @@ def test_watchpoints_see_the_values_of_one_process(folder, scenario):
         np.testing.assert_allclose(value, theirs[name], atol=1e-5, err_msg=name)
 
 
-@pytest.mark.xfail(reason="its zeros are taken for a gradient that may yet wake", strict=False)
 def test_an_unused_layer_is_found_in_a_flat_parameter(folder):
     assert named(health_of(folder / "unused")) == [("no-gradient", "spare")]
 

@@ -9,8 +9,8 @@ import pytest
 
 import pytest_modelhealth as package
 from pytest_modelhealth import hookspecs
+from pytest_modelhealth.checks import KINDS
 from pytest_modelhealth.cli import main
-from pytest_modelhealth.dump.finding import KINDS
 from pytest_modelhealth.plugin.marker import MarkOptions
 from pytest_modelhealth.spec.options import NAMES
 

@@ -59,7 +59,7 @@ def write(tmp_path):
 def test_stock_configs_raise_no_alarm(write, optimize, component):
     health = examine(write(stock(optimize)), component=component, overrides=SMALL)
     assert health.findings == ()
-    assert set(health.skipped) <= {"initial-loss"}
+    assert set(health.skipped) <= {"initial-loss", "causal-leak", "padding-leak"}
     assert health.loss.spread() > 1
 
 

@@ -45,9 +45,9 @@ def run(job: Job) -> Callable[[], Any]:
         warnings.simplefilter("ignore", RuntimeWarning)
         objective = _objective(job)
         prober = _train(objective, job)
-        job.hook.pytest_modelhealth_evaluation_start(model=objective.model)
+        job.hook.evaluation_start(model=objective.model)
         prediction = prober.after_training()
-        job.hook.pytest_modelhealth_evaluation_end(model=objective.model, prediction=prediction)
+        job.hook.evaluation_end(model=objective.model, prediction=prediction)
     return lambda: prediction
 
 
@@ -82,7 +82,7 @@ def _train(objective: Objective, job: Job) -> Prober:
         Prober(layout, objective, options),
     )
     for step in range(options.steps):
-        job.hook.pytest_modelhealth_step_start(model=model, step=step)
+        job.hook.step_start(model=model, step=step)
         layout.clear_gradients()
         refusal, loss, rate = None, math.nan, float(optimizer.learn_rate)
         try:
@@ -97,7 +97,7 @@ def _train(objective: Objective, job: Job) -> Prober:
         is_broken = bool(nonfinite_rows(chunk.rows).any())
         if refusal and (isinstance(refusal, ModelHealthError) or not is_broken):
             raise refusal
-        job.hook.pytest_modelhealth_step_end(model=model, step=step, loss=loss)
+        job.hook.step_end(model=model, step=step, loss=loss)
         prober.after_step(loss)
         if refusal:
             break

@@ -26,6 +26,7 @@ def preserved(model: Any) -> Iterator[None]:
                 state = ModelState(module)
                 state.copy_trainable()
                 stack.callback(state.restore)
+                stack.enter_context(state.guarded())
         yield
 
 

@@ -19,6 +19,7 @@ from pytest_modelhealth.backends.torch.objective import Objective
 from pytest_modelhealth.backends.torch.overflow import may_retry
 from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay
+from pytest_modelhealth.dump.facts import Definitions, LargeInputs, write_facts
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec.config.optimizers import clip, optimizer_factory, scheduler_factory
 from pytest_modelhealth.spec.recipes import recipes_in
@@ -55,9 +56,10 @@ class Runner:
             "optimizer": self._options.optimizer,
             "loss": self._options.compute_loss or self._options.loss,
         }
-        header.probes["definitions"] = [{k: layout.locator.of_function(f) for k, f in own.items()}]
+        places = {name: layout.locator.of_function(function) for name, function in own.items()}
+        write_facts(header, Definitions, Definitions(**places))
         if any("large" in recipe.edges for recipe in recipes_in(self._options.inputs)):
-            header.probes["magnified"] = [{}]
+            write_facts(header, LargeInputs, LargeInputs())
         self.prober = Prober(self.recorder, promises, objective.autocast)
 
     def train(self) -> None:

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from pytest_modelhealth.dump.finding import Allow
+from pytest_modelhealth.checks import Allow
 from pytest_modelhealth.dump.names import selects
 from pytest_modelhealth.files import draft_beside, write_atomically
 from pytest_modelhealth.spec.options import Options, validated

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from pytest_modelhealth.backends.thinc.layout import Layer, Weight, WrappedParam
 from pytest_modelhealth.backends.thinc.paths import stock_module
 from pytest_modelhealth.backends.thinc.probes.subject import Subject, switch_on
 from pytest_modelhealth.backends.thinc.values import floats_in, map_floats
+from pytest_modelhealth.checks.kinds.no_gradient import Detach, MissingGradient
+from pytest_modelhealth.checks.kinds.vanishing_gradient import SwitchedOnGradients
+from pytest_modelhealth.dump.facts import Site
 from pytest_modelhealth.dump.names import is_under, lineage
 
 
@@ -71,14 +75,14 @@ def has_gradient(weight: Weight) -> bool:
     return (gradient := weight.param.gradient()) is not None and bool(gradient.any())
 
 
-def explain_idle(subject: Subject, idle: list[Weight]) -> None:
+def explain_idle(subject: Subject, idle: list[Weight]) -> Iterator[MissingGradient]:
     """Switch on the zero weights that training would move, then see what still gets no gradient."""
     asleep = set(subject.dormant)
     with subject.trial():
         while True:
             seen = traced_backward(subject)
-            for weight in filter(has_gradient, idle):
-                subject.note("idle", parameter=weight.name, woken_by="further steps")
+            woken = (weight.name for weight in idle if has_gradient(weight))
+            yield from (MissingGradient(parameter=one, woken_by="further steps") for one in woken)
             idle = [weight for weight in idle if not has_gradient(weight)]
             moving = [w for w in subject.dormant if w in asleep and has_gradient(w)]
             if not idle or not moving:
@@ -86,7 +90,7 @@ def explain_idle(subject: Subject, idle: list[Weight]) -> None:
             switch_on(moving)
             asleep.difference_update(moving)
         for weight in idle:
-            subject.note("idle", parameter=weight.name, **_obstacle(subject, weight, seen))
+            yield MissingGradient(parameter=weight.name, **_obstacle(subject, weight, seen))
 
 
 def _obstacle(subject: Subject, weight: Weight, seen: Backward) -> dict[str, Any]:
@@ -96,21 +100,21 @@ def _obstacle(subject: Subject, weight: Weight, seen: Backward) -> dict[str, Any
         place = nodes[path].definition or nodes[path].location
         return {"layer": path, "location": place, "operation": operation}
 
-    cut = {"producer": owner.name, "reaches_loss": True}
+    cut = partial(Detach, producer=owner.name, reaches_loss=True)
     if seen.squares.get(owner.name):
         if weight.param.gradient() is not None:
             return {}
         if stock_module(owner.model) and not isinstance(weight.param, WrappedParam):
             weight.info.trainable = False  # by design, as an LSTM's first state is
             return {}
-        return {"cut": site(owner.name, "backprop with no inc_grad") | cut}
+        return {"cut": cut(**site(owner.name, "backprop with no inc_grad"))}
     caller = next((path for path in lineage(owner.name) if path in seen.squares), owner.name)
     if caller != owner.name and owner.node.left is not None and nodes[caller].definition:
-        return {"cut": site(caller, "backprop that skips a child") | cut}
+        return {"cut": cut(**site(caller, "backprop that skips a child"))}
     after = _downstream(subject, owner.name)
     for layer in seen.blockers:  # the innermost comes first
         if any(is_under(name, layer.name) for name in after):
-            return {"blocker": site(layer.name, "backprop")}
+            return {"blocker": Site(**site(layer.name, "backprop"))}
     return {}
 
 
@@ -127,4 +131,5 @@ def measure_awake_gradients(subject: Subject) -> None:
     with subject.trial():
         switch_on(subject.dormant)
         squares = traced_backward(subject).squares
-    subject.note("awake_gradients", norms={name: total**0.5 for name, total in squares.items()})
+    norms = {name: total**0.5 for name, total in squares.items()}
+    subject.note(SwitchedOnGradients, [SwitchedOnGradients(norms=norms)])

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.thinc.intercept import Backprop, listening
-from pytest_modelhealth.backends.thinc.layout import Layout
+from pytest_modelhealth.backends.thinc.layout import Layout, wrapped_modules
 from pytest_modelhealth.backends.thinc.objective import Objective
+from pytest_modelhealth.backends.thinc.paths import stock_module
 from pytest_modelhealth.backends.thinc.probes import gradients
-from pytest_modelhealth.backends.thinc.probes.evaluation import Evaluation
+from pytest_modelhealth.backends.thinc.probes.adapter import ThincAdapter
 from pytest_modelhealth.backends.thinc.probes.subject import Subject
-from pytest_modelhealth.backends.thinc.probes.symmetry import measure_symmetry
-from pytest_modelhealth.backends.thinc.probes.units import Units
+from pytest_modelhealth.backends.thinc.probes.units import UnitWatcher
 from pytest_modelhealth.backends.thinc.probes.watcher import Watcher
 from pytest_modelhealth.backends.thinc.values import floats_in
+from pytest_modelhealth.checks.kinds.eval_error import EvalFault
+from pytest_modelhealth.checks.kinds.no_gradient import MissingGradient
+from pytest_modelhealth.checks.kinds.nonfinite import Origin
+from pytest_modelhealth.checks.kinds.unregistered import UnregisteredTensor
+from pytest_modelhealth.checks.probing import Probes
+from pytest_modelhealth.dump.facts import BoundedCall, FirstBatch, LossCall, Units
 from pytest_modelhealth.spec.options import Options
-
-_OF_EVALUATION = ("batch-mixing", "eval-nondeterminism", "collapsed-output")
 
 
 class Prober:
@@ -30,9 +34,10 @@ class Prober:
         self._layout, self._objective, self._options = layout, objective, options
         self._subject = Subject(layout, objective)
         self._idle = layout.trainable()
-        self._may_be_copies = layout.trainable()
         self._broken = False
-        self._probe_symmetry()
+        self._probes = Probes(self._subject)
+        with ThincAdapter(self._subject, options) as adapter:
+            self._probes.at_start(adapter)
 
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
@@ -41,8 +46,8 @@ class Prober:
             yield
             return
         watcher = Watcher(self._layout)
-        units = Units(self._layout, watcher)
-        squashes: list[dict[str, Any]] = []
+        units = UnitWatcher(self._layout, watcher)
+        squashes: list[BoundedCall] = []
 
         def at_the_output(call: Call) -> Call:
             def watched(model: Any, X: Any, is_train: bool) -> tuple[Any, Backprop]:
@@ -66,50 +71,61 @@ class Prober:
 
     def after_training(self) -> Any:
         """Run the remaining probes, and return the prediction."""
-        subject, options = self._subject, self._options
-        kinds = [*_OF_EVALUATION, *(["causal-leak"] if options.causal else [])]
-        if options.padding_mask is not None:
-            subject.skip("a Thinc batch has lengths in place of a padding mask", "padding-leak")
+        subject = self._subject
         if self._broken:
-            subject.skip("the run has NaN or Inf in it", *kinds)
-            with suppress(Exception):
-                return self._objective.prediction()
-            return None
+            subject.skip("the run has NaN or Inf in it", *self._probes.kinds)
+        else:
+            self._probe_gradients()
+            with ThincAdapter(subject, self._options) as adapter:
+                self._probes.at_end(adapter)
+        # A finding says why there is no prediction.
+        with (
+            suppress(Exception)
+            if self._broken or EvalFault.stored(subject.header)
+            else nullcontext()
+        ):
+            return self._objective.prediction()
+        return None
+
+    def _probe_gradients(self) -> None:
+        subject = self._subject
         if self._idle and subject.wants("no-gradient"):
             with subject.measuring("no-gradient"):
-                gradients.explain_idle(subject, self._idle)
+                subject.note(MissingGradient, gradients.explain_idle(subject, self._idle))
         if subject.dormant and subject.wants("vanishing-gradient"):
             with subject.measuring("vanishing-gradient"):
                 gradients.measure_awake_gradients(subject)
-        self._probe_symmetry()
-        if subject.wants(*kinds):
-            with subject.measuring(*kinds):
-                Evaluation(subject, options).run()
-        return self._objective.prediction()
-
-    def _probe_symmetry(self) -> None:
-        if self._subject.wants("symmetric-init"):
-            with self._subject.measuring("symmetric-init"):
-                self._may_be_copies = measure_symmetry(self._subject, self._may_be_copies)
 
     def _note_batch(self) -> None:
         arrays = floats_in(self._objective.inputs)
         constant = bool(arrays) and bool(arrays[0].min() == arrays[0].max())
-        self._subject.note("batch", constant=constant, samples_equal=self._subject.samples_equal)
+        batch = FirstBatch(constant=constant, samples_equal=self._subject.samples_equal)
+        self._subject.note(FirstBatch, [batch])
         if not all(np.isfinite(array).all() for array in arrays):
-            self._subject.note("nonfinite", step=0, layer="", phase="input")
+            self._subject.note(Origin, [Origin(step=0, layer="", phase="input")])
 
-    def _note_watched(self, watcher: Watcher, units: Units, squashes: list[dict[str, Any]]) -> None:
+    def _note_watched(
+        self, watcher: Watcher, units: UnitWatcher, squashes: list[BoundedCall]
+    ) -> None:
         subject = self._subject
         # A trained classifier is sure of itself, and that is no saturation.
-        confident = [] if self._objective.is_fresh else [one["layer"] for one in squashes]
-        for site in units.results():
-            if site["layer"] not in confident:
-                subject.note("units", **site)
-        for stray in watcher.strays.values():
-            subject.note("strays", **stray)
+        confident = [] if self._objective.is_fresh else [one.layer for one in squashes]
+        subject.note(Units, (site for site in units.results() if site.layer not in confident))
+        subject.note(UnregisteredTensor, watcher.unregistered.values())
         if facts := self._objective.loss_facts:
-            where = {"layer": "", "location": None, "sources": watcher.sources}
-            subject.note("losses", squashes=squashes, **where, **facts)
+            loss = LossCall(
+                layer="", location=None, sources=watcher.sources, squashes=squashes, **facts
+            )
+            subject.note(LossCall, [loss])
         else:
-            subject.skip("the loss is the user's own function", "loss-misuse")
+            subject.skip("the loss is the user's own function", "loss-misuse", "initial-loss")
+        for layer in self._layout.layers.values():
+            name, stock = layer.name or "the model", stock_module(layer.model)
+            if wrapped_modules(layer.model):
+                reason = f"the modules inside {name} are not seen; examine them as a torch model"
+                subject.skip(reason, "dead-units", "saturated-units", "unregistered")
+            elif stock == "lstm":
+                subject.skip(f"the gates of {name} are computed out of sight", "saturated-units")
+            elif hasattr(layer.model, "upstream_name"):  # a listener to a tok2vec was replaced
+                reason = f"{name} listens to a component that is not trained with it"
+                subject.skip(reason, "no-gradient", "dead-units", "saturated-units")

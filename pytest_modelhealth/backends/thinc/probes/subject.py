@@ -7,12 +7,13 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from pytest_modelhealth.backends.probing import ProbeLog, is_dormant
+from pytest_modelhealth.backends.limits import is_dormant
 from pytest_modelhealth.backends.seeding import seeded
 from pytest_modelhealth.backends.thinc.layout import Layout, Weight
 from pytest_modelhealth.backends.thinc.objective import Objective
 from pytest_modelhealth.backends.thinc.state import preserved
 from pytest_modelhealth.backends.thinc.values import is_array
+from pytest_modelhealth.checks.probing import ProbeLog
 
 
 class Subject(ProbeLog):

@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from pytest_modelhealth.backends.probing import FLAT_BEYOND, OFF_BELOW, ONE_HOT, peak_facts
+from pytest_modelhealth.backends.limits import FLAT_BEYOND, OFF_BELOW, ONE_HOT, peak_facts
 from pytest_modelhealth.backends.thinc.layout import Layout
 from pytest_modelhealth.backends.thinc.probes.watcher import Watcher
 from pytest_modelhealth.backends.thinc.values import Array, floats_in
+from pytest_modelhealth.dump.facts import BoundedCall, Units
 
 # Thinc's names for the functions whose limits the torch probe lists.
 _RECTIFIERS = {
@@ -28,14 +29,14 @@ _RECTIFIERS = {
 _SQUASHES = ("sigmoid", "softmax")
 
 
-class Units:
+class UnitWatcher:
     def __init__(self, layout: Layout, watcher: Watcher) -> None:
         self._layout, self._watcher = layout, watcher
         self._inputs: dict[tuple[str, str, int], list[Array]] = {}
         self._sites: dict[tuple[str, str, int], dict[str, Any]] = {}
         self._is_inside = False
         self._squashed: list[Array] = []  # the latest result of a squash
-        self.squashes: list[dict[str, Any]] = []  # those that led to it, the last one first
+        self.squashes: list[BoundedCall] = []  # those that led to it, the last one first
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -52,9 +53,9 @@ class Units:
         pairs = zip(floats_in(output), self._squashed, strict=False)
         return any(np.array_equal(given, made) for given, made in pairs)
 
-    def results(self) -> Iterator[dict[str, Any]]:
+    def results(self) -> Iterator[Units]:
         for key, site in self._sites.items():
-            yield site | _summary(site["function"], np.concatenate(self._inputs[key]))
+            yield Units(**site | _summary(site["function"], np.concatenate(self._inputs[key])))
 
     def _seen(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
@@ -62,7 +63,11 @@ class Units:
         if self._is_inside or not given or given[0].ndim < 2:
             return function(*args, **kwargs)
         watcher = self._watcher
-        site = {"function": name, "layer": watcher.layer.name, "location": watcher.location()}
+        site: dict[str, Any] = {
+            "function": name,
+            "layer": watcher.layer.name,
+            "location": watcher.location(),
+        }
         follows = self.is_squashed(given[0])
         self._note(site, given[0], kwargs)
         self._is_inside = True  # swish calls sigmoid, which is not a unit of its own
@@ -71,7 +76,7 @@ class Units:
         finally:
             self._is_inside = False
         if name in _SQUASHES:
-            self.squashes = [site, *(self.squashes if follows else ())]
+            self.squashes = [BoundedCall(**site), *(self.squashes if follows else ())]
             self._squashed = [array.copy() for array in floats_in(result)]
         return result
 

@@ -8,6 +8,7 @@ from typing import Any
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.thinc.layout import Layer, Layout, params_of
 from pytest_modelhealth.backends.thinc.paths import stock_module
+from pytest_modelhealth.checks.kinds.unregistered import UnregisteredTensor
 
 Sources = frozenset[str]
 
@@ -30,7 +31,7 @@ class Watcher:
         root = layout.layers[id(layout.model)]
         # spaCy's parser calls its upper layer after the model's forward has returned.
         self._frames = [_Frame(None, root, None, frozenset())]
-        self.strays: dict[int, dict[str, Any]] = {}
+        self.unregistered: dict[int, UnregisteredTensor] = {}
 
     @property
     def layer(self) -> Layer:
@@ -50,7 +51,7 @@ class Watcher:
         def watched(model: Any, X: Any, is_train: bool) -> Any:
             __tracebackhide__ = True
             if id(model) not in self._layout.members:
-                self._note_stray(model)
+                self._note_unregistered(model)
                 return call(model, X, is_train)
             frame = self._enter(model, X)
             self._frames.append(frame)
@@ -89,9 +90,10 @@ class Watcher:
         passed_on = (sources for value, sources in reversed(frame.children) if value is Y)
         return next(passed_on, frame.unread)
 
-    def _note_stray(self, model: Any) -> None:
+    def _note_unregistered(self, model: Any) -> None:
         values = [value for param in params_of(model) if (value := param.value()) is not None]
-        if values and id(model) not in self.strays:
+        if values and id(model) not in self.unregistered:
             path, size = self.layer.name, sum(value.size for value in values)
-            facts = {"layer": path, "holder": path, "location": self.location(), "size": size}
-            self.strays[id(model)] = facts
+            self.unregistered[id(model)] = UnregisteredTensor(
+                layer=path, holder=path, location=self.location(), size=size
+            )

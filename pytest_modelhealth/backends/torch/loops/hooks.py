@@ -19,7 +19,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from pytest_modelhealth.backends.probing import CannotProbe
 from pytest_modelhealth.backends.torch.intercept import unpatched
 from pytest_modelhealth.backends.torch.layout import Layout
 from pytest_modelhealth.backends.torch.loops.discovery import variables
@@ -33,6 +32,7 @@ from pytest_modelhealth.backends.torch.loops.patching import (
     without_our_modes,
     without_our_step_hooks,
 )
+from pytest_modelhealth.compare.adapter import CannotProbe
 
 Roots = list[tuple[Tensor, Tensor | None]]  # where a backward pass starts, and with what gradient
 _probes = 0  # shared, so that one recording does not take another's probe for training

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from pytest_modelhealth.backends.probing import CannotProbe
 from pytest_modelhealth.backends.torch.loops.patching import patched
+from pytest_modelhealth.compare.adapter import CannotProbe
 
 _COLLECTIVES = ("all", "barrier", "broadcast", "gather", "recv", "reduce", "scatter", "send")
 _recordings: Counter[str] = Counter()

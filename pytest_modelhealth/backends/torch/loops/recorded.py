@@ -33,6 +33,7 @@ from pytest_modelhealth.backends.torch.probes.prober import Prober
 from pytest_modelhealth.backends.torch.probes.subject import Promises, Subject
 from pytest_modelhealth.backends.torch.probes.watcher import LOSS_KINDS, UNIT_KINDS
 from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.checks.kinds.no_gradient import UnrepeatableStep
 from pytest_modelhealth.dump.records import Chunk, Record
 from pytest_modelhealth.spec.options import Options
 
@@ -209,7 +210,7 @@ class RecordedModel:
 
     def _note_unseen(self) -> None:
         if obstacle := self._last_tape.obstacle:
-            self.subject.note("unrepeatable", reason=obstacle)
+            self.subject.note(UnrepeatableStep, [UnrepeatableStep(reason=obstacle)])
         if not self.recorder.first_calls:
             kinds = (*_NEED_LAYERS, *_NEED_THE_LOSS, "symmetric-init", "no-gradient")
             self.subject.skip("no call of the model was seen, as in a compiled step", *kinds)

@@ -21,7 +21,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_modelhealth.backends.listeners import Call, Listener
 from pytest_modelhealth.backends.locations import Locator
-from pytest_modelhealth.backends.probing import CannotProbe
 from pytest_modelhealth.backends.seeding import RandomState
 from pytest_modelhealth.backends.torch.graphs import leaves_behind
 from pytest_modelhealth.backends.torch.layout import Layout
@@ -30,6 +29,7 @@ from pytest_modelhealth.backends.torch.modes import FunctionMode, unobserved
 from pytest_modelhealth.backends.torch.probes.calls import INERT, Op, name_of
 from pytest_modelhealth.backends.torch.probes.subject import Replay
 from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
+from pytest_modelhealth.compare.adapter import CannotProbe
 from pytest_modelhealth.errors import first_line
 
 MOST_CALLS = 4096

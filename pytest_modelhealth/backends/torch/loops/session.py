@@ -33,9 +33,10 @@ from pytest_modelhealth.backends.torch.loops.optimizers import (
 from pytest_modelhealth.backends.torch.loops.recorded import WAITING, RecordedModel
 from pytest_modelhealth.backends.torch.modes import drop_closed_modes, unobserved
 from pytest_modelhealth.backends.torch.overflow import may_retry
-from pytest_modelhealth.backends.torch.probes import evaluation
-from pytest_modelhealth.dump.names import lineage
-from pytest_modelhealth.dump.records import Header, Record
+from pytest_modelhealth.checks.kinds.exploding import StaleGradient
+from pytest_modelhealth.checks.kinds.not_updated import UnoptimizedModule
+from pytest_modelhealth.dump.facts import EmptyStep, Unstepped
+from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.spec.options import Options
 from pytest_modelhealth.spec.steps import Steps
 
@@ -131,12 +132,10 @@ class Session:
             if one.was_recorded and probe:
                 predictions.append(self._evaluate(one))
             elif one.was_recorded:
-                one.subject.skip("the training code raised an error", *evaluation.KINDS)
+                one.subject.skip("the training code raised an error", *one.prober.probes.kinds)
         self.prediction = predictions[0] if predictions else None
         if self.models.recorded:
             self._note_mistakes()
-        if len(self.models.recorded) > 1:
-            _blame_models(self.record().header)
 
     @property
     def is_recording(self) -> bool:
@@ -362,13 +361,14 @@ class Session:
         recorded = self.models.recorded
         log = recorded[0].subject
         cleared = {index: line for one in recorded for index, line in one.cleared.items()}
-        for index, location in cleared.items():
-            log.note("cleared", optimizer=index, location=location)
-        for index, location in self.stale.places.items():
-            log.note("uncleared", optimizer=index, location=location)
+        for cls, places in ((EmptyStep, cleared), (StaleGradient, self.stale.places)):
+            log.note(cls, (cls(optimizer=index, location=at) for index, at in places.items()))
         held = self.optimizers.ever_held().union(*(one.parameter_ids() for one in recorded))
         for one in self.models.unoptimized.with_gradient(held):
-            log.note("unheld", name=one.name, is_training=one.is_training, location=one.location)
+            fact = UnoptimizedModule(
+                name=one.name, is_training=one.is_training, location=one.location
+            )
+            log.note(UnoptimizedModule, [fact])
         if _is_rate_search(self._rates):
             log.skip(
                 "the first steps are a search for the learning rate, which grows by a fixed factor "
@@ -387,14 +387,12 @@ class Session:
             if weight.info.trainable and not weight.tensor_ids:
                 is_forgotten = weight in one.with_gradient and id(weight.tensor) not in excused
                 groups[is_forgotten].append(weight)
-                weight.info.trainable = False
             if weight.info.optimizer == WAITING:
                 weight.info.optimizer = None
         for is_forgotten, weights in groups.items():
             names = [weight.info.name for weight in weights]
-            one.subject.note(
-                "unstepped", parameters=names, has_gradient=is_forgotten, other_steps=self.lead
-            )
+            fact = Unstepped(parameters=names, has_gradient=is_forgotten, other_steps=self.lead)
+            one.subject.note(Unstepped, [fact])
 
     def _may_step_later(self, info: OptimizerInfo) -> bool:
         """Where we stop the program, only its code can show that an optimizer never steps."""
@@ -413,10 +411,3 @@ def _is_rate_search(rates: list[float]) -> bool:
         return False
     first, second = math.log(rates[1] / rates[0]), math.log(rates[2] / rates[1])
     return any(math.isclose(first, times * second, rel_tol=1e-4) for times in (1, 2))
-
-
-def _blame_models(header: Header) -> None:
-    """With several models, a cut between them is better named by the one that it starves."""
-    for facts in header.probes.get("idle", ()):
-        if (cut := facts.get("cut")) and cut["layer"] == "loss":
-            cut["layer"] = next(p for p in lineage(facts["parameter"]) if p in header.run.models)

@@ -9,6 +9,7 @@ import torch
 
 from pytest_modelhealth.backends.torch.probes.calls import Op
 from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.checks.kinds.no_gradient import Choice
 
 # Calls that pick among the entries of one axis, with the position and default of that argument.
 CHOICES = {
@@ -36,8 +37,8 @@ class Choices:
             if op.name in ("topk", "argmax", "max"):
                 picks.append(tensors_in(result)[-1].flatten().clone())
 
-    def results(self) -> Iterator[dict[str, Any]]:
+    def results(self) -> Iterator[Choice]:
         for (layer, options), picks in self._picks.items():
             is_known = picks and options <= _MOST_OPTIONS
             picked = torch.cat(picks).unique().tolist() if is_known else []
-            yield {"layer": layer, "options": options, "picked": picked}
+            yield Choice(layer=layer, options=options, picked=picked)

@@ -10,14 +10,18 @@ from torch import nn
 
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.seeding import reseed
+from pytest_modelhealth.backends.torch.graphs import touched
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.layout import Weight
-from pytest_modelhealth.backends.torch.probes.subject import Mode, Replay, Subject, Trial
-from pytest_modelhealth.backends.torch.probes.trace import Trace
+from pytest_modelhealth.backends.torch.probes.subject import Replay, Subject, Trial, blaming
+from pytest_modelhealth.backends.torch.probes.trace import Tracer
 from pytest_modelhealth.backends.torch.probes.variants import fresh_sample
 from pytest_modelhealth.backends.torch.probes.watcher import Watcher
+from pytest_modelhealth.checks.kinds.no_gradient import Detach
+from pytest_modelhealth.compare.adapter import Mode, ModelRaised
+from pytest_modelhealth.dump.facts import Site
 
-Facts = dict[str, Any]
+Facts = dict[str, Any]  # fields of MissingGradient
 MOST_NUDGES = 8
 FRESH_BATCHES = 3
 MOST_DRAWS = 24
@@ -54,7 +58,7 @@ class Reach:
                 bits = self._bits.get(id(getattr(node, "variable", None)), 0)
                 for edge in behind:
                     bits |= self.of_node[edge]
-                self.of_node[node] = bits
+                self.of_node[touched(node)] = bits
         return self.of_node[root]
 
 
@@ -68,13 +72,13 @@ def read_first_pass(watcher: Watcher, weights: list[Weight]) -> dict[Weight, Fac
     cuts = [cut for cut in watcher.flow.cuts if cut.left_torch or cut in watcher.cuts_in_loss]
     for cut in sorted(cuts, key=lambda cut: cut in watcher.cuts_in_loss):
         for weight in reach.weights(reach.bits(cut.roots)):
-            facts[weight]["cut"] = {
-                "layer": cut.layer,
-                "location": cut.location,
-                "operation": cut.operation,
-                "producer": cut.producer,
-                "reaches_loss": cut in watcher.cuts_in_loss or cut.is_loss_term,
-            }
+            facts[weight]["cut"] = Detach(
+                layer=cut.layer,
+                location=cut.location,
+                operation=cut.operation,
+                producer=cut.producer,
+                reaches_loss=cut in watcher.cuts_in_loss or cut.is_loss_term,
+            )
     return facts
 
 
@@ -85,7 +89,7 @@ def _shares_a_graph(outputs: list[Any], losses: list[Any]) -> bool:
     return len(first.of_node.keys() & second.of_node.keys()) > 1
 
 
-class Waking:
+class GradientSearch:
     """Tries what gives a healthy model's idle parameters a gradient: time, data and chance."""
 
     def __init__(self, subject: Subject, replay: Replay, facts: dict[Weight, Facts]) -> None:
@@ -94,11 +98,12 @@ class Waking:
 
     def run(self) -> None:
         if self._idle:
-            self._keep_stepping()
+            with blaming(self._subject.layout):
+                self._keep_stepping()
         for seed in range(1, FRESH_BATCHES + 1):
             self._wake("another batch", self._woken_by("train", seed, fresh=True))
         # Layer drop spares no layer in eval mode, so only those that wake there merit more draws.
-        dropped = set(self._woken_by("steady", 0))
+        dropped = set(self._woken_by("no_dropout", 0))
         for seed in range(FRESH_BATCHES + 1, MOST_DRAWS):
             if dropped.isdisjoint(self._idle):
                 break
@@ -135,7 +140,7 @@ class Waking:
 
     def _find_blockers(self, trial: Trial) -> None:
         """A weight's blocker is the nearest call that gets a gradient and passes on only zeros."""
-        trace, reach = Trace(trial.stack), Reach(self._idle)
+        trace, reach = Tracer(trial.stack), Reach(self._idle)
         with trace.tracing():
             loss = self._replay()
         reach.bits([loss.grad_fn])
@@ -146,7 +151,7 @@ class Waking:
                     for (edge, _), gradient in zip(node.next_functions, sent, strict=False):
                         if not _is_nonzero(gradient):
                             for weight in reach.weights(reach.of_node[edge]):
-                                self._facts[weight]["blocker"] = event.site()
+                                self._facts[weight]["blocker"] = Site(**event.site())
 
             handles.append(node.register_hook(passed))
 
@@ -177,9 +182,9 @@ class Waking:
 
             reseed(self._subject.seed + seed)
             try:
-                with listening(on_fresh_data):
+                with listening(on_fresh_data), blaming(self._subject.layout):
                     _backward(self._replay.loss())
-            except Exception:
+            except ModelRaised:
                 return []  # this model takes no such batch or mode, so it wakes nothing
             return self._with_gradient()
 

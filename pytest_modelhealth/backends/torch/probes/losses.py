@@ -11,16 +11,25 @@ import torch.nn.functional as F
 
 from pytest_modelhealth.backends.torch.probes.calls import Op, Stack, TensorMap
 from pytest_modelhealth.backends.torch.probes.flow import Flow
+from pytest_modelhealth.checks.kinds.loss_misuse import problem_of
+from pytest_modelhealth.dump.facts import BoundedCall, LossCall
 
 DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 MOST_ROWS = 256
-MOST_CALLS = 32
+MOST_ALIKE = 32
+_LABELS_OF = {"gather": (2, "index"), "take_along_dim": (1, "indices"), "one_hot": (0, "input")}
 
 
 class Losses:
     def __init__(self, stack: Stack, flow: Flow) -> None:
         self._stack, self._flow = stack, flow
-        self.results: list[dict[str, Any]] = []
+        self.results: dict[int, LossCall] = {}  # by the number of the call
+        self.wanted: set[int] = set()  # calls to keep whatever they show
+        self.targets: list[
+            tuple[torch.Tensor, int | None]
+        ] = []  # each with the value that is ignored
+        self._sorts: set[object] = set()
+        self._count = 0
         self._reshaped_from: TensorMap[list[int]] = TensorMap()
 
     def note_reshape(self, source: torch.Tensor, result: torch.Tensor) -> None:
@@ -37,22 +46,47 @@ class Losses:
             "kl_div": self._log_probabilities,
             "ctc_loss": self._log_probabilities,
             "log_softmax": self._hand_written_softmax,
+            "logsumexp": self._hand_written_softmax,
+            **dict.fromkeys(_LABELS_OF, self._hand_written_pick),
+            "getitem": self._hand_written_index,
             "sub": self._hand_written_distance,
             "mul": self._hand_written_product,
         }
 
     def _note(self, op: Op, given: torch.Tensor, **facts: Any) -> None:
-        if len(self.results) >= MOST_CALLS:
-            return
         tag, squashes = self._flow.tag(given), []
         squash = tag.squash
         while squash:
-            squashes.append(
-                {key: getattr(squash, key) for key in ("function", "layer", "location")}
-            )
-            squash = squash.earlier
-        site = {"function": op.name, "layer": self._stack.path, "location": self._stack.location()}
-        self.results.append(site | {"sources": sorted(tag.sources), "squashes": squashes, **facts})
+            function, layer, location, squash = squash
+            squashes.append(BoundedCall(function=function, layer=layer, location=location))
+        call = LossCall(
+            function=op.name,
+            layer=self._stack.path,
+            location=self._stack.location(),
+            sources=sorted(tag.sources),
+            squashes=squashes,
+            **facts,
+        )
+        # Of a loss with a term for each position, only what adds to the story is kept.
+        sort = call.location, tuple(call.sources), problem_of(call), (call.over_chance or 0) > 2
+        if self._count < MOST_ALIKE or self._count in self.wanted or sort not in self._sorts:
+            self._sorts.add(sort)
+            self.results[self._count] = call
+        self._count += 1
+
+    def _note_target(self, target: Any, ignored: int | None = None) -> None:
+        if isinstance(target, torch.Tensor) and len(self.targets) < MOST_ALIKE:
+            self.targets.append((target.detach().clone(), ignored))
+
+    def _hand_written_pick(self, op: Op) -> None:
+        if self._in_loss():
+            position, name = _LABELS_OF[op.name]
+            self._note_target(op.arg(position, name))
+
+    def _hand_written_index(self, op: Op) -> None:
+        """As in log_probabilities[rows, labels]."""
+        if self._in_loss() and op.args[0].requires_grad and isinstance(op.args[1], tuple):
+            self._note_target(op.args[1][-1])
 
     def _pair(self, op: Op) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The prediction and the target, if this call trains the model."""
@@ -79,8 +113,9 @@ class Losses:
             facts["target_last_axis_error"] = float((target.detach().sum(-1) - 1).abs().max())
             facts["chance"] *= max(1.0, float(labels.sum(-1).mean()))
         else:
-            labels = target.reshape(-1).long()
-            rows = (labels != op.kwargs.get("ignore_index", -100)).nonzero()[:, 0]
+            labels, ignored = target.reshape(-1).long(), op.kwargs.get("ignore_index", -100)
+            rows = (labels != ignored).nonzero()[:, 0]
+            self._note_target(target, ignored)
         if len(rows):
             rows = rows[:: (len(rows) // MOST_ROWS) | 1]
             scores, labels = scores[rows].float(), labels[rows]
@@ -117,7 +152,7 @@ class Losses:
 
     def _hand_written_softmax(self, op: Op) -> None:
         given = op.arg(0, "input")
-        if self._in_loss() and given.requires_grad and self._flow.tag(given).squash:
+        if self._in_loss() and given.requires_grad:
             self._note(op, given)
 
     def _distance(self, op: Op) -> None:
@@ -154,6 +189,7 @@ class Losses:
         if _is_outer_table(given, target) and (op.name in DISTANCES or given.ndim != target.ndim):
             self._note(op, given, broadcast=[list(given.shape), list(target.shape)])
         elif given.shape == target.shape and given.numel() > 1 and not given.is_complex():
+            self._note_target(target if target.ndim > 1 else None)
             prediction, wanted = given.detach().float(), target.detach().float()
             error, size = (prediction - wanted).square().mean(), wanted.square().mean()
             self._note(op, given, value=float(error), target_square=float(size), rows=given.numel())

@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pytest_modelhealth.backends.probing import CannotProbe
 from pytest_modelhealth.backends.tensors.unpacking import is_strided
 from pytest_modelhealth.backends.torch.probes.calls import Frame
-from pytest_modelhealth.backends.torch.probes.subject import Replay, Subject, Trial
-from pytest_modelhealth.backends.torch.probes.trace import Trace
+from pytest_modelhealth.backends.torch.probes.subject import Replay, Subject, Trial, blaming
+from pytest_modelhealth.backends.torch.probes.trace import Tracer
 from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.checks.kinds.nonfinite import Origin
+from pytest_modelhealth.compare.adapter import CannotProbe
 
 
 class _Origin(NamedTuple):
@@ -27,7 +28,7 @@ class _Origin(NamedTuple):
 
 
 class _Origins(TorchDispatchMode):
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Tracer) -> None:
         super().__init__()
         self._trace = trace
         self._by_storage: dict[int, _Origin] = {}
@@ -76,14 +77,14 @@ class _Origins(TorchDispatchMode):
 
 
 def find_origin(subject: Subject, replay: Replay, step: int) -> None:
-    with subject.trial("train") as trial:
+    with subject.trial("train") as trial, blaming(subject.layout):
         origin = _replay(trial, replay)
     if origin:
-        subject.note("nonfinite", step=step, **origin.facts)
+        subject.note(Origin, [Origin(step=step, **origin.facts)])
 
 
 def _replay(trial: Trial, replay: Replay) -> _Origin | None:
-    layout, trace = trial.subject.layout, Trace(trial.stack)
+    layout, trace = trial.subject.layout, Tracer(trial.stack)
     origins, outputs = _Origins(trace), []
     for name, weight in layout.weights.items():
         origins.mark(weight.tensor, layer=name, phase="weight")

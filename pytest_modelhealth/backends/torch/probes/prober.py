@@ -9,23 +9,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from pytest_modelhealth.backends.probing import CannotProbe, is_dormant
+from pytest_modelhealth.backends.limits import is_dormant
 from pytest_modelhealth.backends.torch.capture.recorder import ModelCall, Recorder
 from pytest_modelhealth.backends.torch.intercept import listening
 from pytest_modelhealth.backends.torch.layout import Weight
-from pytest_modelhealth.backends.torch.probes import (
-    collapse,
-    dormant,
-    evaluation,
-    first_pass,
-    idle,
-    leaks,
-    symmetry,
-)
+from pytest_modelhealth.backends.torch.probes import dormant, first_pass, idle, schedules
+from pytest_modelhealth.backends.torch.probes.adapter import TorchAdapter
 from pytest_modelhealth.backends.torch.probes.calls import Stack
 from pytest_modelhealth.backends.torch.probes.origins import find_origin
-from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay, Subject
+from pytest_modelhealth.backends.torch.probes.sequences import dense_inputs
+from pytest_modelhealth.backends.torch.probes.subject import Promises, Replay, Subject, blaming
 from pytest_modelhealth.backends.torch.probes.watcher import Watcher
+from pytest_modelhealth.checks.kinds.dead_units import TrainedUnits
+from pytest_modelhealth.checks.kinds.no_gradient import MissingGradient
+from pytest_modelhealth.checks.kinds.not_updated import ZeroRate
+from pytest_modelhealth.checks.kinds.unregistered import UnregisteredTensor
+from pytest_modelhealth.checks.probing import Probes
+from pytest_modelhealth.compare.adapter import CannotProbe
 from pytest_modelhealth.dump.records import Chunk
 from pytest_modelhealth.dump.statistics import (
     ABS_SUM,
@@ -34,6 +34,8 @@ from pytest_modelhealth.dump.statistics import (
     MIN,
     NAN,
     SQUARE_SUM,
+    SUM,
+    ZEROS,
     Rows,
     empty_rows,
     nonfinite_rows,
@@ -42,6 +44,8 @@ from pytest_modelhealth.errors import ModelHealthError
 
 MOST_CALLS = 4  # of a model whose parts are called one by one
 DOUBTFUL_AT_FRONT, DOUBTFUL_ANYWHERE = 1e-3, 1e-6  # a gradient's share of the largest
+IN_A_ROW = 1e-9  # the share at the front that takes more than one layer scale
+MOSTLY = 0.85  # of an output is negative, or of a gradient is zero, where units have died
 
 
 class Prober:
@@ -60,8 +64,11 @@ class Prober:
         self._replay: Replay | None = None
         self._idle: dict[Weight, idle.Facts] = {}
         self._learning: set[Weight] = set()
-        self._dormant: list[Weight] = []
-        self._copies: list[symmetry.Copies] = []
+        self.probes = Probes(self._subject)
+        self._dormant: dict[Weight, bool] = {}  # and whether it is a layer scale
+        self._targets: list[tuple[torch.Tensor, int | None]] = []
+        self._first_rows = self._last_rows = empty_rows(0)
+        self._zero_rates = 0  # steps in which every rate was 0
         self._gradient_squares = np.zeros(0)  # the largest so far, by tensor id
         self._broken = False
 
@@ -82,8 +89,13 @@ class Prober:
             yield self._watcher.note_loss
 
     def explains_errors(self) -> bool:
-        """Whether a fault is known that makes later steps raise."""
-        return self._broken or bool(self._subject.header.probes.get("strays"))
+        """Whether a fault is known that makes later steps raise, and that fails the run anyway."""
+        subject = self._subject
+        known = {
+            "nonfinite": self._broken,
+            "unregistered": UnregisteredTensor.stored(subject.header),
+        }
+        return any(known[k] and subject.wants(k) and not subject.is_waived(k) for k in known)
 
     def after_step(self, chunk: Chunk, replay: Replay) -> None:
         """Call straight after `Recorder.after_update`, outside `watching`."""
@@ -101,11 +113,14 @@ class Prober:
         if not self._broken and self._is_nonfinite(chunk, rows, gradients):
             self._broken = True
             # The statistics alone prove the fault. A replay that fails costs only its line.
-            with suppress(Exception), self._before_update():
+            with suppress(CannotProbe), self._before_update():
                 find_origin(self._subject, replay, chunk.step)
         if self._replay is None:
             self._after_first_step(rows, weights, replay)
-        self._replay = replay
+        self._replay, self._last_rows = replay, rows
+        self._zero_rates += not any(chunk.rates)
+        if self._zero_rates == 2 and not any(chunk.rates):  # once is usual, as a warm-up starts
+            self._probe_schedule()
         self._broken |= bool(nonfinite_rows(rows[_ids(weights, "update")]).any())
 
     def after_training(self) -> Any:
@@ -113,27 +128,26 @@ class Prober:
         subject, calls = self._subject, self._calls()
         if not self.is_active:
             return self.predict()
-        for kind, option in leaks.unpromised(subject.promises).items():
-            if kind in (subject.header.run.checks or ()):
-                subject.skip(f"it needs the option {option}", kind)
-        outputs = []
-        if self._broken:
-            subject.skip("the run has NaN or Inf in it", *evaluation.KINDS)
-        elif not calls:
-            subject.skip("no call of the model was seen", *evaluation.KINDS)
+        self._require_batch_axis(calls)
+        predictions = []
+        if self._broken or not calls:
+            reason = "the run has NaN or Inf in it" if calls else "no call of the model was seen"
+            subject.skip(reason, *self.probes.kinds)
         else:
             self._probe_gradients()
-            self._probe_symmetry()
-        for index, call in enumerate(() if self._broken else calls[:MOST_CALLS]):
-            promises = Promises(batch_dim=subject.promises.batch_dim) if index else subject.promises
-            found = evaluation.evaluate(subject, call, promises, self._dormant)
-            outputs += [] if index else found
+            self._probe_trained_units(calls)
+            for index, call in enumerate(calls[:MOST_CALLS]):
+                with self._adapter(call, is_main=not index) as adapter:
+                    self.probes.at_end(adapter)
+                predictions += [] if index else adapter.predictions
         if len(calls) > MOST_CALLS:
-            subject.skip(f"only {MOST_CALLS} parts of the model were probed", *evaluation.KINDS)
+            subject.skip(f"only {MOST_CALLS} parts of the model were probed", *self.probes.kinds)
+        if self._zero_rates == 1 == len(self._recorder.record.store.steps()):
+            self._probe_schedule()
         self._note_idle()
-        if outputs:
-            return outputs[0]
-        with suppress(Exception):
+        if predictions:
+            return predictions[0]
+        with suppress(Exception):  # asking for the prediction raises the model's error again
             return self.predict()
         return None
 
@@ -174,32 +188,86 @@ class Prober:
         return bool(nonfinite_rows(gradients).any() or rows[outputs, NAN].any())
 
     def _after_first_step(self, rows: Rows, weights: list[Weight], replay: Replay) -> None:
-        subject, watcher = self._subject, self._watcher
+        subject, watcher, self._watcher = self._subject, self._watcher, None
+        self._first_rows = rows
         for weight, row in zip(weights, rows[_ids(weights, "weight")], strict=True):
-            if weight.info.trainable and is_dormant(row[MIN], row[MAX]):
-                self._dormant.append(weight)
+            is_silent = is_dormant(row[MIN], row[MAX]) or dormant.gate_shifts(weight)
+            if weight.info.trainable and is_silent:
+                self._dormant[weight] = bool(row[MIN] == row[MAX] != 0)
         if watcher is not None:
-            self._watcher = None
             first_pass.note_model(subject, watcher, self._calls())
             first_pass.note_losses(subject, watcher, replay, self._before_update)
-            self._probe_cancelling(watcher)
-            absent = zip(weights, rows[_ids(weights, "grad"), COUNT], strict=True)
-            if unreached := [w for w, count in absent if not count and w.info.trainable]:
+            self._targets = watcher.losses.targets
+            counts = zip(weights, rows[_ids(weights, "grad"), COUNT], strict=True)
+            absent = (w for w, count in counts if not count and not w.info.flattened)
+            if unreached := [w for w in absent if w.info.trainable]:
                 self._idle = idle.read_first_pass(watcher, unreached)
-        if subject.wants("symmetric-init") and not self._broken:
-            with subject.measuring("symmetric-init"), self._before_update():
-                self._copies = symmetry.find_copies(self._layout.trainable())
-                self._probe_symmetry()
+        # Training soon bends a norm's gains, which hides that its mean carried nothing.
+        cancels = watcher is not None and watcher.sums.cancel_somewhere()
+        for index, call in enumerate(() if self._broken else self._calls()[:MOST_CALLS]):
+            adapter = self._adapter(call, is_main=not index, sums_cancel=cancels and not index)
+            with suppress(CannotProbe), self._before_update(), adapter:  # said again at the end
+                self.probes.at_start(adapter)
 
-    def _probe_cancelling(self, watcher: Watcher) -> None:
-        """Training soon bends a norm's gains, which hides that its mean carried nothing."""
+    def _adapter(
+        self, call: ModelCall, *, is_main: bool, sums_cancel: bool = False
+    ) -> TorchAdapter:
+        """What the user said of the inputs and the output is about the main part alone."""
+        promises = self._subject.promises
+        return TorchAdapter(
+            self._subject,
+            call,
+            promises if is_main else Promises(batch_dim=promises.batch_dim),
+            dormant=self._waking(),
+            targets=self._targets,
+            sums_cancel=sums_cancel,
+        )
+
+    def _require_batch_axis(self, calls: list[ModelCall]) -> None:
+        axis = self._subject.promises.batch_dim
+        shapes = [tuple(tensor.shape) for call in calls for tensor in dense_inputs(call)]
+        if axis and shapes and all(len(shape) <= axis for shape in shapes):
+            raise ModelHealthError(
+                f"batch_dim={axis} is an axis that no input has: their shapes are "
+                f"{', '.join(map(str, shapes))}. Axes count from 0. None says there is none."
+            )
+
+    def _waking(self) -> list[Weight]:
+        """The silent weights that are so by design. A layer scale is, if a path leads round it."""
+        sizes = self._first_rows[self._output_gradients(), ABS_SUM]
+        are_in_a_row = len(sizes) and 0 < sizes[0] < IN_A_ROW * sizes.max()
+        return [w for w, is_scale in self._dormant.items() if not (is_scale and are_in_a_row)]
+
+    def _output_gradients(self) -> list[int]:
+        """Their tensor ids, in running order, as far as the first step had them."""
+        called = [layer for layer in self._layout.layers.values() if layer.node.left is not None]
+        called.sort(key=lambda layer: layer.node.left or 0)
+        return [one for one in _ids(called, "output_grad") if 0 <= one < len(self._first_rows) - 1]
+
+    def _probe_schedule(self) -> None:
         subject = self._subject
-        for call in self._calls()[:1] if subject.wants("collapsed-output") else ():
-            with suppress(Exception):  # the probe after the last step reports its own failures
-                if watcher.sums.cancel_somewhere():
-                    with self._before_update():
-                        axis = subject.promises.batch_dim or 0
-                        collapse.measure_collapse(subject, call, self._dormant, axis, at_start=True)
+        if subject.wants("not-updated") and subject.header.run.scheduled:
+            with subject.measuring("not-updated"):
+                parameters = {id(weight.tensor) for weight in self._layout.trainable()}
+                subject.note(ZeroRate, schedules.look_ahead(parameters))
+
+    def _probe_trained_units(self, calls: list[ModelCall]) -> None:
+        subject, first = self._subject, self._first_rows[:-1]
+        last = self._last_rows[: len(first)]
+        roles = np.array([tensor.role for tensor in subject.header.tensors[: len(first)]])
+
+        def seem_dead(rows: Rows) -> Any:
+            is_negative = (roles == "output") & (rows[:, SUM] < -MOSTLY * rows[:, ABS_SUM])
+            return is_negative | ((roles == "grad") & (rows[:, ZEROS] > MOSTLY * rows[:, COUNT]))
+
+        has_died = seem_dead(last) & ~seem_dead(first) & (last[:, COUNT] > 64)
+        if subject.wants("dead-units") and has_died.any():
+            with subject.measuring("dead-units"), subject.trial("train") as trial:
+                watcher = Watcher(subject, trial.stack, None)
+                with watcher.watching(), blaming(subject.layout):
+                    for call in calls[:MOST_CALLS]:
+                        trial.forward(call)
+                subject.note(TrainedUnits, watcher.units.results(TrainedUnits))
 
     def _probe_gradients(self) -> None:
         subject, replay = self._subject, self._replay
@@ -207,35 +275,26 @@ class Prober:
             return
         if subject.wants("no-gradient"):
             with subject.measuring("no-gradient"):
-                idle.Waking(subject, replay, self._still_idle()).run()
-        if subject.wants("vanishing-gradient") and self._dormant and self._has_faint_gradient():
+                idle.GradientSearch(subject, replay, self._still_idle()).run()
+        if subject.wants("vanishing-gradient") and self._has_faint_gradient() and self._waking():
             with subject.measuring("vanishing-gradient"):
-                dormant.measure_gradients(subject, replay, self._dormant)
+                dormant.measure_gradients(subject, replay, self._waking())
 
     def _still_idle(self) -> dict[Weight, idle.Facts]:
         waiting = [w for w in self._layout.trainable() if w not in self._learning]
         return {weight: self._idle.setdefault(weight, {}) for weight in waiting}
 
     def _note_idle(self) -> None:
-        for weight, facts in self._still_idle().items():
-            self._subject.note("idle", parameter=weight.info.name, **facts)
+        facts = [MissingGradient(parameter=w.name, **f) for w, f in self._still_idle().items()]
+        self._subject.note(MissingGradient, facts)
 
     def _has_faint_gradient(self) -> bool:
-        called = [layer for layer in self._layout.layers.values() if layer.node.left is not None]
-        called.sort(key=lambda layer: layer.node.left or 0)
-        ids = _ids(called, "output_grad")
-        squares = self._gradient_squares[[i for i in ids if 0 <= i < len(self._gradient_squares)]]
+        squares = self._gradient_squares[self._output_gradients()]
         squares = squares[squares > 0]
         if not len(squares):
             return False
         shares = np.sqrt(squares / squares.max())
         return bool(shares[0] < DOUBTFUL_AT_FRONT or shares.min() < DOUBTFUL_ANYWHERE)
-
-    def _probe_symmetry(self) -> None:
-        if self._copies and (calls := self._calls()):
-            with self._subject.measuring("symmetric-init"):
-                for call in calls[:MOST_CALLS]:
-                    self._copies = symmetry.measure_symmetry(self._subject, call, self._copies)
 
 
 def _ids(owners: list[Any], role: str) -> list[int]:

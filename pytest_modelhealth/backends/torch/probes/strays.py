@@ -13,6 +13,7 @@ from pytest_modelhealth.backends.torch.graphs import leaves_behind
 from pytest_modelhealth.backends.torch.probes.calls import Frame, Stack
 from pytest_modelhealth.backends.torch.probes.flow import Flow
 from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.checks.kinds.unregistered import UnregisteredTensor
 from pytest_modelhealth.dump.names import join
 
 _REGISTRIES = ("_parameters", "_modules")
@@ -43,7 +44,7 @@ class Strays:
             if is_new and self._flow.tags.get(leaf) is None:
                 self._found[id(leaf)] = leaf, tensor, self._stack.path, self._stack.location()
 
-    def results(self) -> list[dict[str, Any]]:
+    def results(self) -> list[UnregisteredTensor]:
         """Call after the backward pass: a tensor that no gradient reached is of no concern."""
         used = [found for found in self._found.values() if found[0].grad is not None]
         holders = self._holders() if used else {}
@@ -52,7 +53,9 @@ class Strays:
             holder = holders.get(id(through)) or holders.get(id(leaf))
             if holder or isinstance(leaf, nn.Parameter):
                 results.append(
-                    {"layer": layer, "location": location, "holder": holder, "size": leaf.numel()}
+                    UnregisteredTensor(
+                        layer=layer, location=location, holder=holder, size=leaf.numel()
+                    )
                 )
         return results
 

@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal
+from traceback import walk_tb
+from typing import Any
 
 import torch
 from torch import nn
 
 from pytest_modelhealth.backends.locations import starts_user_code
-from pytest_modelhealth.backends.probing import CannotProbe, ProbeLog
 from pytest_modelhealth.backends.seeding import RandomState, reseed
 from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
 from pytest_modelhealth.backends.torch.intercept import announcing_forward, listening_alone
@@ -22,12 +22,11 @@ from pytest_modelhealth.backends.torch.private_draws import private_draws
 from pytest_modelhealth.backends.torch.probes.calls import Stack
 from pytest_modelhealth.backends.torch.state import ModelState
 from pytest_modelhealth.backends.torch.trees import copied
+from pytest_modelhealth.checks.probing import ProbeLog, describe
+from pytest_modelhealth.compare.adapter import CannotProbe, Mode, ModelRaised
+from pytest_modelhealth.errors import ModelHealthError
 
 starts_user_code(__file__)
-
-# "steady" has dropout off and batch normalisation on batch statistics, as its running ones are
-# still untrained after three steps.
-Mode = Literal["train", "eval", "steady"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,6 @@ class Replay:
 
     loss: Callable[[], torch.Tensor]
     random_state: RandomState  # as it was when the step began
-    is_exact: bool = True  # False: `loss` is a stand-in that only gives the same gradients
 
     def __call__(self) -> torch.Tensor:
         self.random_state.restore()
@@ -121,12 +119,26 @@ def _put_back(model: nn.Module, mode: Mode) -> Iterator[ModelState]:
         yield state
 
 
+@contextmanager
+def blaming(layout: Layout) -> Iterator[None]:
+    """Around the user's code: what it raises is no fault of a probe's."""
+    try:
+        yield
+    except (CannotProbe, ModelHealthError):
+        raise
+    except Exception as error:
+        owners = (frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__))
+        layers = [layout.layers[id(one)].name for one in owners if id(one) in layout.layers]
+        layer = layers[-1] if layers else layout.root
+        raise ModelRaised(describe(error), layer, layout.locator.of_error(error)) from error
+
+
 def _set_mode(model: nn.Module, mode: Mode) -> None:
     if mode == "train":
         return
     on_batch_statistics = [
         module
-        for module in (model.modules() if mode == "steady" else ())
+        for module in (model.modules() if mode == "no_dropout" else ())
         if module.training and isinstance(module, nn.modules.batchnorm._NormBase)
     ]
     model.eval()
@@ -135,5 +147,5 @@ def _set_mode(model: nn.Module, mode: Mode) -> None:
     for module in model.modules():
         if "observer_enabled" in module._buffers:  # a quantiser, which learns its range in any mode
             module.get_buffer("observer_enabled").zero_()
-        elif mode == "steady" and isinstance(module, nn.RNNBase):
+        elif mode == "no_dropout" and isinstance(module, nn.RNNBase):
             module.train().dropout = 0.0  # cuDNN has no backward pass in eval mode

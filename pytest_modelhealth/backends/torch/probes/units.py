@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from pytest_modelhealth.backends.probing import FLAT_BEYOND, OFF_BELOW, ONE_HOT, peak_facts
+from pytest_modelhealth.backends.limits import FLAT_BEYOND, OFF_BELOW, ONE_HOT, peak_facts
+from pytest_modelhealth.backends.tensors.unpacking import is_strided
 from pytest_modelhealth.backends.torch.probes.calls import Op, Stack
 from pytest_modelhealth.backends.torch.probes.flow import Flow
-from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
+from pytest_modelhealth.checks.kinds.collapsed_output import CANCELLED
+from pytest_modelhealth.dump.facts import Units
 
 _CONVOLUTIONS = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
 _RECURRENT = [name + cell for name in ("lstm", "gru", "rnn_tanh") for cell in ("", "_cell")]
+_THRESHOLDS = ("gt", "ge", "lt", "le", "sign", "round", "heaviside")
 MASKED_BELOW = -1e3
 MOST_ROWS = 1024
 
@@ -26,15 +32,18 @@ class _Site:
     facts: dict[str, Any]
     count: Any = 0  # rows or values seen; tensors stay on the device until the end
     peaks: torch.Tensor | None = None  # each unit's largest input, less the point where it is off
+    shape: torch.Size | None = None
     flat: Any = 0
     flat_at_unit_scale: Any = 0
 
 
-class Units:
+class UnitWatcher:
     def __init__(self, stack: Stack, flow: Flow) -> None:
         self._stack, self._flow = stack, flow
         self._sites: dict[tuple[Any, ...], _Site] = {}
         self._channels_first: int | None = None  # the rank of the latest convolution's input
+        self._thresholded: set[tuple[str, torch.Size]] = set()  # by layer and shape
+        self._detached: set[tuple[str, torch.Size]] = set()
         self.saw_one_position = False
 
     def handlers(self) -> dict[str, Callable[[Op], None]]:
@@ -44,17 +53,30 @@ class Units:
             **dict.fromkeys([*_CONVOLUTIONS, "linear"], self._note_layout),
             **dict.fromkeys(_RECURRENT, self._recurrent),
             **dict.fromkeys(["clamp", "clamp_min", "hardtanh", "relu6"], self._clamp),
+            **dict.fromkeys(_THRESHOLDS, partial(self._note_shape, self._thresholded)),
+            "detach": partial(self._note_shape, self._detached),
             "softmax": self._softmax,
             "scaled_dot_product_attention": self._fused_attention,
             "multi_head_attention_forward": self._multi_head_attention,
         }
 
-    def results(self) -> list[dict[str, Any]]:
-        return [site.facts | _summary(site) for site in self._sites.values()]
+    def results(self, cls: type[Units]) -> Iterator[Units]:
+        """A straight-through estimator takes a threshold's value and a steep function's slope."""
+        straight_through = self._thresholded & self._detached
+        for site in self._sites.values():
+            is_surrogate = (site.facts["layer"], site.shape) in straight_through
+            facts: dict[str, Any] = site.facts | _summary(site)
+            yield cls(**facts, is_surrogate=is_surrogate)
 
-    def _site(self, op: Op, family: str, tensor: torch.Tensor, units: int = 0) -> _Site:
+    def _note_shape(self, seen: set[tuple[str, torch.Size]], op: Op) -> None:
+        if (tensor := self._learned_input(op)) is not None:
+            seen.add((self._stack.path, tensor.shape))
+
+    def _site(
+        self, op: Op, family: str, tensor: torch.Tensor, units: int = 0, part: int = 0
+    ) -> _Site:
         layer, location = self._stack.path, self._stack.location()
-        key = layer, op.name, family, location, units
+        key = layer, op.name, family, location, units, part
         if key not in self._sites:
             facts = {"layer": layer, "location": location, "function": op.name, "family": family}
             sources = sorted(self._flow.tag(tensor).sources)
@@ -102,8 +124,11 @@ class Units:
         if (tensor := self._learned_input(op)) is not None:
             self._count_flat(op, tensor, tensor.detach(), FLAT_BEYOND[op.name])
 
-    def _count_flat(self, op: Op, tensor: torch.Tensor, values: torch.Tensor, limit: float) -> None:
-        site, values = self._site(op, "saturated", tensor), _some_rows(values)
+    def _count_flat(
+        self, op: Op, tensor: torch.Tensor, values: torch.Tensor, limit: float, part: int = 0
+    ) -> None:
+        site, values = self._site(op, "saturated", tensor, part=part), _some_rows(values)
+        site.shape = tensor.shape
         # Then too few can be flat to matter. On other devices, counting costs less than asking.
         if values.is_cpu and float(values.abs().mean()) < limit / 3:
             site.count += values.numel()
@@ -116,18 +141,16 @@ class Units:
         """The gates are fused out of sight, but the input's share of them can be recomputed."""
         if not self._stack.frames:
             return
-        module, tensor = self._stack.frames[-1].layer.module, op.args[0]
-        suffix = "" if op.name.endswith("_cell") else "_l0"
-        weight = getattr(module, "weight_ih" + suffix, None)
-        if weight is None or not weight.requires_grad:
-            return
+        tensor, limit = op.args[0], FLAT_BEYOND["tanh" if op.name.startswith("rnn") else "sigmoid"]
         self.saw_one_position |= tensor.ndim == 3 and 1 in tensor.shape[:2]
-        gates = F.linear(_some_rows(tensor.detach()).float(), weight.detach().float())
-        for name in ("bias_ih", "bias_hh"):
-            if (bias := getattr(module, name + suffix, None)) is not None:
-                gates = gates + bias.detach()
-        limit = FLAT_BEYOND["tanh" if op.name.startswith("rnn") else "sigmoid"]
-        self._count_flat(op, tensor, gates, limit)
+        with torch.no_grad():
+            for depth, (given, weights) in enumerate(_recurrent_layers(op)):
+                if weights[0].requires_grad:
+                    gates = F.linear(_some_rows(given).float(), weights[0].float())
+                    gates = sum(
+                        (one for one in weights if one is not None and one.ndim == 1), gates
+                    )
+                    self._count_flat(op, tensor, gates, limit, part=depth)
 
     def _softmax(self, op: Op) -> None:
         axis = op.arg(1, "dim")
@@ -187,6 +210,24 @@ class Units:
         return 1.0
 
 
+def _recurrent_layers(op: Op) -> Iterator[tuple[torch.Tensor, Sequence[torch.Tensor]]]:
+    """The input of each layer of a fused stack, with the weights of its forward direction."""
+    if op.name.endswith("_cell"):
+        yield op.args[0], op.args[2:]
+        return
+    is_packed = not isinstance(op.args[3], bool)
+    given, sizes = op.args[0], op.args[1 : 1 + is_packed]
+    state, weights, has_biases, layers, _, _, both_ways, *layout = op.args[1 + is_packed :]
+    ways, each = 1 + both_ways, len(weights) // layers
+    for depth in range(layers):
+        own = weights[depth * each : (depth + 1) * each]
+        yield given, own[: each // ways]
+        if depth + 1 < layers:
+            start = map_tensors(itemgetter(slice(depth * ways, (depth + 1) * ways)), state)
+            alone = has_biases, 1, 0.0, False, both_ways, *layout
+            given = getattr(torch, op.name)(given, *sizes, start, own, *alone)[0]
+
+
 def _some_rows(tensor: torch.Tensor) -> torch.Tensor:
     rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
     if len(rows) <= MOST_ROWS:
@@ -201,3 +242,18 @@ def _summary(site: _Site) -> dict[str, float]:
         shares = float(site.flat) / max(count, 1), float(site.flat_at_unit_scale) / max(count, 1)
         return {"count": count, "share": shares[0], "share_at_unit_scale": shares[1]}
     return {"count": count, **peak_facts(site.peaks.tolist())}
+
+
+class Sums:
+    """Watches for a sum that leaves only rounding noise."""
+
+    def __init__(self) -> None:
+        self._remainders: list[torch.Tensor] = []
+
+    def see(self, given: torch.Tensor, result: torch.Tensor) -> None:
+        if is_strided(given) and given.numel() and result.numel() > 1:
+            size = given.detach()[0].abs().mean().clamp(min=1e-30)
+            self._remainders.append((result.detach().abs().mean() / size).float())
+
+    def cancel_somewhere(self) -> bool:
+        return bool(self._remainders) and bool(torch.stack(self._remainders).min() < CANCELLED)

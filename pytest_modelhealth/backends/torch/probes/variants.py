@@ -1,45 +1,39 @@
-"""Other batches made from the real one, and the part of a result that must not notice."""
+"""Other batches made from the real one, and the parts of a result that must not notice."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import permutations
 from typing import Any
 
+import numpy as np
 import torch
 
-from pytest_modelhealth.backends.probing import CannotProbe
-from pytest_modelhealth.backends.tensors.differences import relative_change
-from pytest_modelhealth.backends.tensors.unpacking import is_strided
 from pytest_modelhealth.backends.torch.capture.recorder import ModelCall
-from pytest_modelhealth.backends.torch.probes.trace import Change
+from pytest_modelhealth.backends.torch.probes.sequences import (
+    Sequences,
+    dense_inputs,
+    is_mask,
+    main_input,
+)
 from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
-from pytest_modelhealth.errors import ModelHealthError, did_you_mean
+from pytest_modelhealth.compare.adapter import CannotProbe, Variant
+from pytest_modelhealth.compare.distances import Region
+from pytest_modelhealth.compare.traces import Array
 
-Parts = Callable[[torch.Tensor], Iterator[tuple[Any, torch.Tensor]]]
+Parts = Iterator[tuple[Hashable, Array]]
+# Where each sample's future starts, as a share of its length. Leaks hide from some cuts.
+_CUTS = (0.5, 0.0, 1.0, 0.27, 0.77, 0.4, 0.65, 0.15)
 
 
 @dataclass(frozen=True)
-class Variant:
-    call: ModelCall
-    change: Change  # over the protected part of any tensor
-    replaced: torch.Tensor | None = None  # batch by position
-    moved: Change | None = None  # from the kept sample to its copy at another place
+class OtherVectors(ModelCall):
+    """The padding keeps its ids, by which a model may find its end, but gets others' vectors."""
 
-
-def dense_inputs(call: ModelCall) -> list[torch.Tensor]:
-    tensors = tensors_in((call.args, call.kwargs))
-    return [t for t in tensors if is_strided(t) and t.ndim]
-
-
-def main_input(call: ModelCall, axis: int) -> torch.Tensor:
-    """The first input that has the axis, passing over masks where something else has it too."""
-    tensors = [tensor for tensor in dense_inputs(call) if tensor.ndim > axis]
-    if not tensors:
-        raise CannotProbe(f"no input is a tensor with an axis {axis}")
-    return next((tensor for tensor in tensors if not _is_mask(tensor)), tensors[0])
+    ids: torch.Tensor
+    other_ids: torch.Tensor
 
 
 def with_inputs(call: ModelCall, new: Mapping[int, torch.Tensor]) -> ModelCall:
@@ -52,7 +46,7 @@ def with_inputs(call: ModelCall, new: Mapping[int, torch.Tensor]) -> ModelCall:
 def fresh_sample(arguments: Any) -> Any:
     """The arguments with their first tensor of data drawn anew, over its own range."""
     tensors = [t for t in tensors_in(arguments) if t.layout == torch.strided and t.numel()]
-    main = next((tensor for tensor in tensors if not _is_mask(tensor)), None)
+    main = next((tensor for tensor in tensors if not is_mask(tensor)), None)
     if main is None:
         return arguments
     new = _other_values(main, torch.default_generator)
@@ -76,32 +70,151 @@ def rolled(call: ModelCall, axis: int) -> ModelCall:
     return with_inputs(call, {id(t): t.roll(1, axis) for t in per_sample(call, axis)})
 
 
-def one_sample_kept(call: ModelCall, axis: int) -> Variant:
+def other_samples(call: ModelCall, axis: int) -> Variant:
     """Every sample becomes a copy of the middle one, which is a valid batch for any model."""
-    tensors = per_sample(call, axis)
-    size = tensors[0].shape[axis]
-    main = main_input(call, axis)
+    tensors, main = per_sample(call, axis), main_input(call, axis)
+    size = main.shape[axis]
     is_table = main.ndim == 2 and main.is_floating_point() and main.shape != (size, size)
     if is_table and any(_links_rows(tensor, size) for tensor in dense_inputs(call)):
         raise CannotProbe("an input links the rows, as a graph's edges do")
-    kept = size // 2
-    copies = {id(t): t.narrow(axis, kept, 1).expand_as(t).contiguous() for t in tensors}
+    copies = {id(t): t.narrow(axis, size // 2, 1).expand_as(t).contiguous() for t in tensors}
+    kept = Region(partial(_sample, size, size // 2))
+    moved = [Region(kept.readings, partial(_sample, size, 0))]
 
-    def parts(tensor: torch.Tensor, kept: int = kept) -> Iterator[tuple[Any, torch.Tensor]]:
-        axes = [index for index, length in enumerate(tensor.shape) if length == size]
-        for index in axes:
-            yield index, tensor.select(index, kept)
-        if len(axes) > 1:  # a table of all pairs, as a contrastive model returns
-            yield "pairs", tensor.select(axes[1], kept).select(axes[0], kept)
-        if tensor.ndim and len(tensor) > size and len(tensor) % size == 0:
-            yield ("outer", len(tensor)), tensor.unflatten(0, (size, -1))[kept]
-            yield ("inner", len(tensor)), tensor.unflatten(0, (-1, size))[:, kept]
+    def protected(index: int, output: Array) -> list[Region]:
+        if not index and not kept.fits(output):
+            raise CannotProbe("the prediction has no batch axis; pass output=")
+        if not index:
+            return [kept, *(moved if _is_all_of_the_batch(call, tensors, size) else ())]
+        # An axis may have the batch's size by chance. The batch's own now holds only copies.
+        each = (Region(kept.readings, partial(_sample, size, one)) for one in range(size))
+        sizes = (region.change(output, output) for region in each)
+        return [kept] if all(one is not None and one < 0.05 for one in sizes) else []
 
-    moved = _least_change(parts, lambda tensor: parts(tensor, 0))
-    is_whole = _is_all_of_the_batch(call, tensors, size)
-    return Variant(
-        with_inputs(call, copies), _least_change(parts), moved=moved if is_whole else None
-    )
+    return Variant(with_inputs(call, copies), kept, protected)
+
+
+def _sample(size: int, index: int, array: Array) -> Parts:
+    axes = [axis for axis, length in enumerate(array.shape) if length == size]
+    for axis in axes:
+        yield axis, np.moveaxis(array, axis, 0)[index]
+    if len(axes) > 1:  # a table of all pairs, as a contrastive model returns
+        yield "pairs", np.moveaxis(array, axes[:2], (0, 1))[index, index]
+    if array.ndim and len(array) > size and len(array) % size == 0:
+        yield "outer", array.reshape(size, -1, *array.shape[1:])[index]
+        yield "inner", array.reshape(-1, size, *array.shape[1:])[:, index]
+
+
+def other_futures(call: ModelCall, sequences: Sequences, *, at_once: bool) -> Iterator[Variant]:
+    """Other values after a cut, which differs from sample to sample unless it is `at_once`."""
+    real = sequences.real
+    lengths, rank = real.sum(1, keepdim=True), real.cumsum(1)
+    if lengths.max() < 2:
+        raise CannotProbe("the sequences have one position")
+    if at_once:
+        middle = real.nonzero()[:, 1].median().clamp(max=real.shape[1] - 2)
+        yield _other_future(call, sequences, torch.arange(real.shape[1]) <= middle)
+        return
+    for first in range(0, 3, len(real)):
+        shares = [_CUTS[(first + row) % len(_CUTS)] for row in range(len(real))]
+        past = rank <= 1 + (torch.tensor(shares)[:, None] * (lengths - 2)).round()
+        yield _other_future(call, sequences, past)
+
+
+def _other_future(call: ModelCall, sequences: Sequences, past: torch.Tensor) -> Variant:
+    kept = (sequences.real & past).numpy()
+    region = Region(partial(_positions, kept))
+    but_last = Region(partial(_positions, kept[:, :-1]))  # it may leave out what has no target
+
+    def protected(index: int, output: Array) -> list[Region]:
+        if index:  # a pooled output may be as wide as the sequences are long
+            fits = output.ndim > 2 and output.shape[:2] in (kept.shape, kept.T.shape)
+            return [region] if fits and not sequences.name else []
+        if fitting := [one for one in (region, but_last) if one.fits(output)]:
+            return fitting[:1]
+        raise CannotProbe("the prediction has no axis of positions; pass output=")
+
+    edited = _replaced(call, sequences, sequences.real & ~past)
+    inside = Region(lambda array: (region if region.fits(array) else but_last).readings(array))
+    return Variant(edited, inside, protected, is_inferred=bool(sequences.name))
+
+
+def other_padding(call: ModelCall, sequences: Sequences) -> Variant:
+    real = sequences.real
+    if real.all() or not real.any():
+        raise CannotProbe(f"the batch {'has no' if real.all() else 'is all'} padding")
+    region = Region(partial(_positions, real.numpy()))
+    pooled = Region(partial(_pooled, real.any(1).numpy()))
+
+    def protected(index: int, output: Array) -> list[Region]:
+        if region.fits(output):
+            return [region]
+        return [pooled] if not index or (output.ndim == 2 and len(output) == len(real)) else []
+
+    edited, ids = _replaced(call, sequences, ~real), sequences.tensor
+    variant, gentler = Variant(edited, region, protected, is_inferred=bool(sequences.name)), []
+    if not ids.is_floating_point():
+        other_ids = dense_inputs(edited)[[t is ids for t in dense_inputs(call)].index(True)]
+        vectors = OtherVectors(call.layer, call.args, call.kwargs, ids, other_ids)
+        gentler.append(replace(variant, batch=vectors))
+    if sequences.name and real[:, 0].all():
+        gentler.append(_without_padding(call, sequences))
+    return replace(variant, gentler=gentler)
+
+
+def _without_padding(call: ModelCall, sequences: Sequences) -> Variant:
+    """Cut to the shortest sample. A model may count on what padding holds, such as zeros."""
+    (samples, length), main = sequences.real.shape, sequences.tensor
+    shortest, row = (int(one) for one in sequences.real.sum(1).min(0))
+    cut = {id(main): main.narrow(sequences.axes[1], 0, shortest).contiguous()}
+    for tensor in dense_inputs(call):
+        axes = [axis for axis, size in enumerate(tensor.shape) if size == length]
+        axes = [axis for axis in axes if axis != sequences.axes[0] or samples != length]
+        if tensor is sequences.lengths:
+            cut[id(tensor)] = tensor.clamp(max=shortest)
+        elif tensor is not main and tensor.ndim > 1 and axes:
+            cut[id(tensor)] = tensor.narrow(axes[0], 0, shortest).contiguous()
+    region = Region(partial(_sample, samples, row))
+
+    def protected(index: int, output: Array) -> list[Region]:
+        if not index and not region.fits(output):
+            raise CannotProbe("the prediction has no batch axis")
+        return [region]
+
+    return Variant(with_inputs(call, cut), region, protected)
+
+
+def _positions(mask: Array, array: Array) -> Parts:
+    for pair in permutations(range(array.ndim), 2):
+        if (array.shape[pair[0]], array.shape[pair[1]]) == mask.shape:
+            yield pair, np.moveaxis(array, pair, (0, 1))[mask]
+    if array.ndim and len(array) == mask.size:
+        yield "outer", array[mask.ravel()]
+        yield "inner", array[mask.T.ravel()]
+
+
+def _pooled(rows: Array, array: Array) -> Parts:
+    """For a prediction whose positions are not the input's: none at all, fewer, or a decoder's."""
+    array = array[rows] if len(array) == len(rows) else array
+    if array.ndim <= 2:
+        yield "all", array
+        return
+    for axis in (1, -1):  # one end of a subsampled sequence is real, wherever the padding lies
+        yield from (((axis, end), array.take(end, axis)) for end in (0, -1))
+
+
+def _replaced(call: ModelCall, sequences: Sequences, where: torch.Tensor) -> ModelCall:
+    """Other values at these positions. With no promise to go by, in the main input alone."""
+    generator, new = torch.Generator().manual_seed(0), {}
+    main, axes = sequences.tensor, sequences.axes
+    for tensor in dense_inputs(call):
+        fits = tensor.ndim > max(axes) and tuple(tensor.shape[a] for a in axes) == where.shape
+        if tensor is main or (fits and not sequences.name and _is_content(tensor, main)):
+            others = _other_values(tensor, generator)
+            new[id(tensor)] = torch.where(_spread_over(where, tensor, axes), others, tensor)
+    if all(torch.equal(new.get(id(t), t), t) for t in dense_inputs(call)):
+        raise CannotProbe("no input has other values to put at those positions")
+    return with_inputs(call, new)
 
 
 def _is_all_of_the_batch(call: ModelCall, tensors: list[torch.Tensor], size: int) -> bool:
@@ -113,77 +226,9 @@ def _is_all_of_the_batch(call: ModelCall, tensors: list[torch.Tensor], size: int
     return is_simple and not any(t.is_nested or any(n % size == 0 for n in t.shape) for t in others)
 
 
-def positions_replaced(
-    call: ModelCall, axes: tuple[int, int], replaced: torch.Tensor, protected: torch.Tensor
-) -> Variant:
-    """Other values where `replaced` is true. Both masks are batch by position."""
-    generator, new = torch.Generator().manual_seed(0), {}
-    main = main_input(call, max(axes))
-    for tensor in dense_inputs(call):
-        fits = tensor.ndim > max(axes) and tuple(tensor.shape[a] for a in axes) == replaced.shape
-        if fits and (tensor is main or _is_content(tensor, main)):
-            where = spread_over(replaced, tensor, axes)
-            new[id(tensor)] = torch.where(where, _other_values(tensor, generator), tensor)
-    if all(torch.equal(new.get(id(t), t), t) for t in dense_inputs(call)):
-        raise CannotProbe("no input has other values to put at those positions")
-
-    def parts(tensor: torch.Tensor) -> Iterator[tuple[Any, torch.Tensor]]:
-        mask = protected.to(tensor.device)
-        for pair in permutations(range(tensor.ndim), 2):
-            if (tensor.shape[pair[0]], tensor.shape[pair[1]]) == mask.shape:
-                yield pair, tensor.movedim(pair, (0, 1))[mask]
-        if tensor.ndim and len(tensor) == mask.numel():
-            yield "outer", tensor[mask.flatten()]
-            yield "inner", tensor[mask.T.flatten()]
-
-    return Variant(with_inputs(call, new), _least_change(parts), replaced)
-
-
-def spread_over(mask: torch.Tensor, tensor: torch.Tensor, axes: tuple[int, int]) -> torch.Tensor:
+def _spread_over(mask: torch.Tensor, tensor: torch.Tensor, axes: tuple[int, int]) -> torch.Tensor:
     widened = mask.reshape(*mask.shape, *[1] * (tensor.ndim - 2))
     return widened.movedim((0, 1), axes).to(tensor.device)
-
-
-def real_positions(call: ModelCall, key: str | int) -> torch.Tensor:
-    """Where the promised padding mask is not zero."""
-    given: dict[Any, Any] = {}
-    for argument in (*call.args, *call.kwargs.values()):
-        given |= argument if isinstance(argument, Mapping) else {}
-    try:
-        names = list(inspect.signature(call.layer.module.forward).parameters)
-    except (TypeError, ValueError):
-        names = []
-    given |= dict(enumerate(call.args)) | dict(zip(names, call.args, strict=False)) | call.kwargs
-    mask = given.get(key)
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
-        keys = [name for name in given if isinstance(name, str)]
-        raise ModelHealthError(
-            f"padding_mask={key!r} must name an input with a batch and a position axis."
-            f"{did_you_mean(key, keys)} The inputs are {', '.join(keys) or 'unnamed'}."
-        )
-    return (mask != 0).cpu()
-
-
-def _least_change(parts: Parts, other_parts: Parts | None = None) -> Change:
-    """A tensor's axes can be read in several ways. It is innocent if any reading finds it so."""
-
-    def change(first: torch.Tensor, second: torch.Tensor) -> float | None:
-        others = dict((other_parts or parts)(second))
-        pairs = (_overlap(part, others[key]) for key, part in parts(first) if key in others)
-        sizes = [size for pair in pairs if (size := relative_change(*pair)) is not None]
-        return min(sizes, default=None)
-
-    return change
-
-
-def _overlap(first: torch.Tensor, second: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """An output that is padded to the longest sample may be shorter for another batch."""
-    window = tuple(slice(min(sizes)) for sizes in zip(first.shape, second.shape, strict=False))
-    return first[window], second[window]
-
-
-def _is_mask(tensor: torch.Tensor) -> bool:
-    return not tensor.is_floating_point() and bool(((tensor == 0) | (tensor == 1)).all())
 
 
 def _is_content(tensor: torch.Tensor, main: torch.Tensor) -> bool:

@@ -23,13 +23,13 @@ from pytest_modelhealth.backends.torch.probes.calls import (
     seeing_calls,
 )
 from pytest_modelhealth.backends.torch.probes.choices import CHOICES, Choices
-from pytest_modelhealth.backends.torch.probes.collapse import SUMS, Sums
 from pytest_modelhealth.backends.torch.probes.flow import Cut, Flow
 from pytest_modelhealth.backends.torch.probes.losses import Losses
 from pytest_modelhealth.backends.torch.probes.strays import Strays
 from pytest_modelhealth.backends.torch.probes.subject import Subject
-from pytest_modelhealth.backends.torch.probes.units import Units
+from pytest_modelhealth.backends.torch.probes.units import Sums, UnitWatcher
 from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.checks.kinds.collapsed_output import SUMS
 from pytest_modelhealth.dump.names import join
 from pytest_modelhealth.dump.records import Node
 
@@ -49,7 +49,7 @@ class Watcher:
     def __init__(self, subject: Subject, stack: Stack, activations: Activations | None) -> None:
         self._subject, self._stack, self._activations = subject, stack, activations
         self.flow = Flow(stack)
-        self.units = Units(stack, self.flow)
+        self.units = UnitWatcher(stack, self.flow)
         self.losses = Losses(stack, self.flow)
         self.strays = Strays(stack, self.flow)
         self.choices = Choices()
