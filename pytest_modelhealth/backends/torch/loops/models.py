@@ -115,6 +115,11 @@ class Models:
         self._examined: set[int] = set()  # parameters whose model has been looked for
         self._set_aside: set[int] = set()
 
+    def candidates(self) -> list[nn.Module]:
+        """The modules that may turn out to be a model's."""
+        given = [module for model in self._given.values() for module in model.modules()]
+        return given or discovery.live_modules()
+
     def look(self, called: nn.Module | None = None, args: Any = ()) -> list[RecordedModel]:
         """Start on the models that this call shows to be in training, and return them."""
         found = self._given_if_called(called) if self._given else self._discover(called, args)

@@ -19,7 +19,7 @@ from pytest_modelhealth.backends.callbacks import Callbacks
 from pytest_modelhealth.backends.listeners import Call
 from pytest_modelhealth.backends.tensors.sharding import local_loss
 from pytest_modelhealth.backends.tensors.unpacking import local
-from pytest_modelhealth.backends.torch.intercept import listening
+from pytest_modelhealth.backends.torch.intercept import announcing_forward, listening
 from pytest_modelhealth.backends.torch.layout import Weight
 from pytest_modelhealth.backends.torch.loops import discovery
 from pytest_modelhealth.backends.torch.loops.hooks import Roots, TrainingHooks
@@ -288,6 +288,8 @@ class Session:
     def _search(self, wanted: bool) -> None:
         if wanted and not self._is_searching:
             self._searching.enter_context(listening(self._searcher))
+            if not self.models.recorded:  # a model's first call may be one of `forward`
+                self._searching.enter_context(announcing_forward(self.models.candidates()))
         elif not wanted:
             self._searching.close()
         self._is_searching = wanted
