@@ -99,22 +99,6 @@ class Hooks(Callbacks):
         for one in self.callbacks:
             getattr(one, event)(**arguments)
 
-    # BEGIN pluggy's spelling, for callers that do not use the methods above yet
-    def __getattr__(self, name: str) -> Any:
-        event = name.removeprefix("pytest_modelhealth_")
-        if event == name:
-            raise AttributeError(name)
-
-        def call(**arguments: Any) -> Any:
-            __tracebackhide__ = True
-            if health := arguments.get("health"):
-                health._context.verdict = self.review(health.dump, health._context.verdict)
-            return [getattr(self, event)(**arguments)]
-
-        return call
-
-    # END
-
 
 def current_hooks() -> Hooks:
     """Those of the running test, or outside pytest those of installed packages."""
