@@ -15,8 +15,8 @@ from pytest_modelhealth.dump.facts import (
     F,
     FirstBatch,
     LargeInputs,
-    Unstepped,
     read_facts,
+    recorded_parameters,
 )
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import is_under, lineage, parent_of
@@ -46,6 +46,7 @@ class Evidence:
         self.nodes = record.header.nodes
         self.indices = record.store.steps()
         self.early = [record.step(index) for index in self.indices[:EARLY_STEPS]]
+        self._parameters = recorded_parameters(self.header)
         self._facts: dict[type, list[Any]] = {}
         self._downstream: dict[str, set[str]] = {}
         self._tables: dict[str, list[float]] = {}  # by statistic; each tensor's steps in turn
@@ -120,16 +121,7 @@ class Evidence:
 
     @cached_property
     def trainable(self) -> list[Parameter]:
-        """Those of which the recorded steps can speak."""
-        parameters = self.header.parameters.values()
-        return [one for one in parameters if self._is_trained(one) and all(one.shape)]
-
-    def _is_trained(self, parameter: Parameter) -> bool:
-        return parameter.trainable and parameter.name not in self._unstepped
-
-    @cached_property
-    def _unstepped(self) -> set[str]:
-        return {name for fact in self.facts(Unstepped) for name in fact.parameters}
+        return [one for one in self._parameters.values() if one.trainable and all(one.shape)]
 
     @cached_property
     def running_order(self) -> list[Node]:
@@ -151,8 +143,8 @@ class Evidence:
         return min((node.calls for node in self.running_order), default=1)
 
     def matrices_of(self, node: Node) -> list[Parameter]:
-        parameters = map(self.header.parameters.__getitem__, node.parameters)
-        return [one for one in parameters if self._is_trained(one) and len(one.shape) > 1]
+        parameters = map(self._parameters.__getitem__, node.parameters)
+        return [one for one in parameters if one.trainable and len(one.shape) > 1]
 
     def module_of(self, path: str) -> Node | None:
         """The module at a path, or the nearest one above it."""

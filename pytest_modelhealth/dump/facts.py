@@ -5,11 +5,11 @@ The facts here serve several checks. One that serves a single check lies in that
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
 from pytest_modelhealth.dump.disk.schema import SchemaError, decode
-from pytest_modelhealth.dump.records import Header
+from pytest_modelhealth.dump.records import Header, Parameter
 from pytest_modelhealth.errors import ModelHealthError
 
 F = TypeVar("F", bound="Fact")
@@ -113,6 +113,13 @@ class Unstepped(Fact):
     parameters: list[str]
     has_gradient: bool
     other_steps: int
+
+
+def recorded_parameters(header: Header) -> dict[str, Parameter]:
+    """One of which no step speaks counts as frozen, in every check, assertion and baseline."""
+    names = (name for fact in read_facts(header, Unstepped) for name in fact.parameters)
+    parameters = header.parameters
+    return parameters | {name: replace(parameters[name], trainable=False) for name in names}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
+from pytest_modelhealth.dump.facts import recorded_parameters
 from pytest_modelhealth.dump.names import ACTIVATIONS, lineage
 from pytest_modelhealth.dump.records import Node, Parameter, Record, Step
 from pytest_modelhealth.dump.statistics import COUNT, SQUARE_SUM, SUM, nonfinite_rows, statistic
@@ -93,6 +94,7 @@ class _Numbers:
 
 def _layers(record: Record, first: _Numbers, last: _Numbers) -> list[Layer]:
     header = record.header
+    parameters = recorded_parameters(header)
     owners = [node for node in header.nodes.values() if node.parameters]
     # What flows through a container says nothing about the parameters that it holds itself.
     containers = {
@@ -101,7 +103,7 @@ def _layers(record: Record, first: _Numbers, last: _Numbers) -> list[Layer]:
     layers: list[Layer] = []
     taken: set[str] = set()
     for node in _in_running_order(list(header.nodes.values()), first):
-        own = [header.parameters[name] for name in node.parameters if name not in taken]
+        own = [parameters[name] for name in node.parameters if name not in taken]
         shares = [name for name in node.parameters if name in taken]
         taken.update(node.parameters)
         weights = [_weight(parameter, node, first, last) for parameter in own]

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_modelhealth.dump.facts import recorded_parameters
 from pytest_modelhealth.dump.names import (
     ACTIVATIONS,
     entries,
@@ -40,7 +41,7 @@ class Layers:
         self._owned: dict[str, dict[str, Parameter]] = defaultdict(dict)
         self._under: dict[str, dict[str, Parameter]] = defaultdict(dict)
         self._called: set[str] = set()  # each module that ran, and those above it
-        for parameter in header.parameters.values():
+        for parameter in recorded_parameters(header).values():
             for path in (parameter.name, *parameter.aliases):
                 self._owned[parent_of(path)][path] = parameter
                 for ancestor in lineage(path):
