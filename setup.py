@@ -6,9 +6,9 @@ import sysconfig
 from setuptools import Extension, setup
 
 kernel = Extension(
-    "pytest_modelhealth.backends._kernel",
-    sources=["pytest_modelhealth/backends/_kernel.c"],
-    depends=[f"pytest_modelhealth/backends/_{name}.h" for name in ("statistics", "tensors")],
+    "pytest_modelhealth.adapters._kernel",
+    sources=["pytest_modelhealth/adapters/_kernel.c"],
+    depends=[f"pytest_modelhealth/adapters/_{name}.h" for name in ("statistics", "tensors")],
     # The kernel must see NaN and Inf, whatever CFLAGS holds.
     extra_compile_args=[] if sys.platform == "win32" else ["-O3", "-fno-fast-math"],
     py_limited_api=True,

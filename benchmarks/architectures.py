@@ -23,7 +23,7 @@ import transformers
 from architecture_list import FAMILIES, PRETRAINED, shrunk
 
 from pytest_modelhealth import Finding, examine
-from pytest_modelhealth.backends.torch.feeding import Feed
+from pytest_modelhealth.adapters.torch.feeding import Feed
 from pytest_modelhealth.spec.options import Options
 
 Build = Callable[[], torch.nn.Module]

@@ -16,8 +16,7 @@ import torch
 from benchmarks.gate_changes import FAMILIES, HARMS, REFACTORS, Change, profile
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.judgement import judge, judge_structure
-from pytest_modelhealth.gate.measures import Band
-from pytest_modelhealth.gate.profile import SEEDS
+from pytest_modelhealth.gate.profile import SEEDS, Band
 
 HARM_TRIALS = 10
 

@@ -21,7 +21,7 @@ from pytest_modelhealth.report.changes import findings_of
 from pytest_modelhealth.report.entries import Entry
 from pytest_modelhealth.report.html import html_report
 from pytest_modelhealth.report.plot_data import plot_data
-from pytest_modelhealth.report.style import Style
+from pytest_modelhealth.report.text import Style
 
 
 def record(edits, depth):

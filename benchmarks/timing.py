@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from pytest_modelhealth.backends.kernel import describe
+from pytest_modelhealth.adapters.kernel import describe
 
 
 @dataclass

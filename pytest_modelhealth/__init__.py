@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pytest_modelhealth import strategies as strategies
     from pytest_modelhealth import synthetic as synthetic
-    from pytest_modelhealth.backends.torch.capture.keeping import set_dump as set_dump
+    from pytest_modelhealth.adapters.torch.capture.recorder import set_dump as set_dump
     from pytest_modelhealth.checks import Allow as Allow
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer as DumpAnalyzer
     from pytest_modelhealth.dump.finding import Finding as Finding
@@ -32,16 +32,16 @@ if TYPE_CHECKING:
     from pytest_modelhealth.dump.rules import TensorUnchangedWatchpoint as TensorUnchangedWatchpoint
     from pytest_modelhealth.dump.watchpoints import Watchpoint as Watchpoint
     from pytest_modelhealth.errors import ModelHealthError as ModelHealthError
-    from pytest_modelhealth.exam.examine import examine as examine
-    from pytest_modelhealth.exam.record import record as record
     from pytest_modelhealth.health.health import Health as Health
     from pytest_modelhealth.health.series import Series as Series
     from pytest_modelhealth.plugin.marker import model_health as model_health
+    from pytest_modelhealth.run.examine import examine as examine
+    from pytest_modelhealth.run.record import record as record
 
 _HOMES = {
-    "examine": "exam.examine",
-    "record": "exam.record",
-    "set_dump": "backends.torch.capture.keeping",
+    "examine": "run.examine",
+    "record": "run.record",
+    "set_dump": "adapters.torch.capture.recorder",
     "DumpAnalyzer": "dump.analyzer",
     "OperatorOverflowWatchpoint": "dump.rules",
     "TensorAllZeroWatchpoint": "dump.rules",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
-    from pytest_modelhealth.backends.job import Backend
+    from pytest_modelhealth.adapters.job import Backend
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer
     from pytest_modelhealth.dump.finding import Finding
     from pytest_modelhealth.health.health import Health

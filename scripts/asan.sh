@@ -18,12 +18,12 @@ sanitize="-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame
 sanitized() { env -u MODELHEALTH_KERNEL LD_PRELOAD="$preload" ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc "$python" "$@"; }
 
 for variant in "" -DMODELHEALTH_PORTABLE; do
-    rm -rf build pytest_modelhealth/backends/*.so
+    rm -rf build pytest_modelhealth/adapters/*.so
     CC=gcc CFLAGS="$sanitize $variant" "$python" setup.py --quiet build_ext --inplace
     # The build is optional and its tests would skip, so make sure that this copy loads.
     sanitized -c "
 import os
-from pytest_modelhealth.backends import _kernel
+from pytest_modelhealth.adapters import _kernel
 assert os.path.realpath(_kernel.__file__).startswith(os.getcwd())
 print('Sanitized kernel:', _kernel.INSTRUCTIONS)"
     sanitized -m pytest tests/meter -q --capture=sys -k "kernel and not compiler"

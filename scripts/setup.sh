@@ -7,7 +7,7 @@ level=${1:-base}
 
 # Nothing is installed again until a file that lists dependencies changes.
 stamp="$venv/installed-$level"
-wanted=$(cat pyproject.toml requirements-dev*.txt pytest_modelhealth/backends/*.[ch] | cksum)
+wanted=$(cat pyproject.toml requirements-dev*.txt pytest_modelhealth/adapters/*.[ch] | cksum)
 if [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then exit 0; fi
 
 echo "Installing into $venv. The first time takes a few minutes."

@@ -14,7 +14,7 @@ from importlib import import_module
 
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.redaction import redact
-from pytest_modelhealth.report.style import Style
+from pytest_modelhealth.report.text import Style
 
 _COMMANDS = [
     "init",

@@ -15,9 +15,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pytest_modelhealth.cli.output import print_health
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer
-    from pytest_modelhealth.exam.hooks import current_hooks
-    from pytest_modelhealth.exam.judging import judge
     from pytest_modelhealth.health.health import Health
+    from pytest_modelhealth.run.hooks import current_hooks
+    from pytest_modelhealth.run.judging import judge
 
     dump = DumpAnalyzer(arguments.dump)
     return print_health(Health(dump, judge(dump, current_hooks())), complete=arguments.all)

@@ -29,8 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     from pytest_modelhealth.gate.judgement import judge
     from pytest_modelhealth.report.changes import findings_of
     from pytest_modelhealth.report.findings import verdict_text
-    from pytest_modelhealth.report.style import Style
-    from pytest_modelhealth.report.words import counted
+    from pytest_modelhealth.report.text import Style, counted
     from pytest_modelhealth.spec.options import validated
 
     tolerance = validated({"tolerance": arguments.tolerance})["tolerance"]
@@ -70,7 +69,7 @@ def _read(path: Path) -> tuple[Profile, Record | None]:
 
 
 def _describe(side: str, path: str, profile: Profile) -> str:
-    from pytest_modelhealth.report.words import counted
+    from pytest_modelhealth.report.text import counted
 
     counts = counted(len(profile.layers), "layer"), counted(profile.seeds, "seed")
     return f"{side}: {path} ({', '.join(counts)}, {profile.framework} on {profile.device})"

@@ -56,7 +56,7 @@ def add_options(
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The options that were given, ready for `exam.examine.resolve`."""
+    """The options that were given, ready for `run.examine.resolve`."""
     written = {name: getattr(arguments, name, None) for name in _FLAGS}
     return {name: _value(name, text) for name, text in written.items() if text is not None}
 

@@ -7,12 +7,11 @@ from contextlib import suppress
 
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.report.entries import result_of
 from pytest_modelhealth.report.findings import verdict_text
-from pytest_modelhealth.report.layers import layer_table
-from pytest_modelhealth.report.result import result_of
-from pytest_modelhealth.report.style import Style
+from pytest_modelhealth.report.series import layer_table
 from pytest_modelhealth.report.summary import describe
-from pytest_modelhealth.report.words import counted
+from pytest_modelhealth.report.text import Style, counted
 
 
 def print_health(health: Health, *, complete: bool = False) -> int:

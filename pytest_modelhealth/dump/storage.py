@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_modelhealth.dump.disk import layout
-from pytest_modelhealth.dump.disk.arrays import Arrays, read_index
 from pytest_modelhealth.dump.disk.claim import Claim, check_writable, is_taken
+from pytest_modelhealth.dump.disk.folder import Arrays, read_index
 from pytest_modelhealth.dump.disk.layout import Block, KeptValue, Part
 from pytest_modelhealth.dump.records import Chunk, Header
 from pytest_modelhealth.dump.statistics import to_stored

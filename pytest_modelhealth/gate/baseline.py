@@ -11,8 +11,7 @@ from typing import Any
 from pytest_modelhealth.dump.names import join
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.files import write_atomically
-from pytest_modelhealth.gate.measures import MEASURES, Band, Bands
-from pytest_modelhealth.gate.profile import Draw, Layer, Profile, Weight
+from pytest_modelhealth.gate.profile import MEASURES, Band, Bands, Draw, Layer, Profile, Weight
 
 VERSION = 1
 _LEGEND = "a measure is [typical value, spread over the seeds, value under the first seed]"

@@ -8,8 +8,7 @@ from itertools import pairwise
 from pytest_modelhealth.dump.names import common_ancestor
 from pytest_modelhealth.gate.causes import Cause, Change, evidence_of, row_of, values_of
 from pytest_modelhealth.gate.comparison import Comparison
-from pytest_modelhealth.gate.measures import Phase
-from pytest_modelhealth.gate.profile import Layer
+from pytest_modelhealth.gate.profile import Layer, Phase
 from pytest_modelhealth.gate.shifts import Shift
 
 # Once the gate has failed, a measure most of the way out of its band may point to the origin.

@@ -14,7 +14,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Literal
 
-from pytest_modelhealth.filenames import file_name_of
+from pytest_modelhealth.files import file_name_of
 from pytest_modelhealth.gate.baseline import owner_of
 
 FOLDER = "__modelhealth__"

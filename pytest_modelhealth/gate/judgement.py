@@ -1,26 +1,33 @@
-"""The gate's verdict: as few runs as settle it, then causes, waivers and notes."""
+"""Notes on what a comparison could not see, or saw through a wider band."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pytest_modelhealth.checks.waivers import Waiver, apply_waivers
+from pytest_modelhealth.checks.verdict import Waiver, apply_waivers
 from pytest_modelhealth.dump.finding import Finding
+from pytest_modelhealth.dump.names import lineage, selects
 from pytest_modelhealth.dump.records import Node
-from pytest_modelhealth.gate.causes import Cause
+from pytest_modelhealth.errors import did_you_mean
+from pytest_modelhealth.gate.causes import Cause, Symptoms
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.drift import drift_causes
 from pytest_modelhealth.gate.profile import SEEDS, Profile
 from pytest_modelhealth.gate.shifts import Shift, Tolerance
 from pytest_modelhealth.gate.structure import structural_causes
-from pytest_modelhealth.gate.symptoms import Symptoms
 
 Run = Callable[[int], Profile]  # the profile of the current code under one seed
 Flow = Callable[[], Mapping[str, Node]]  # its nodes with their inputs, which may cost a pass
 
 _SEEDS_BETWEEN_LOOKS = 4
 _SEEDS_TO_SHOW_NO_EFFECT = 4
+_UNSEEDED = {
+    "weights": "the weights are not those of the baseline, and the seed does not draw them, so "
+    "the band is widened to fit any draw and a small change can pass. Pass a factory as model=",
+    "batch": "the batch is not that of the baseline, and the seed does not draw it, so the band "
+    "is widened to fit any batch and a small change can pass. Use a synthetic recipe or fixed data",
+}
 
 
 @dataclass(frozen=True)
@@ -104,3 +111,52 @@ def _split(causes: list[Cause], waivers: Sequence[Waiver]) -> tuple[list[Cause],
     """Those that stand, and those that are allowed."""
     standing = [cause for cause in causes if apply_waivers([cause.finding()], waivers)[0]]
     return standing, [cause for cause in causes if cause not in standing]
+
+
+def caveats(comparison: Comparison, tolerance: Tolerance) -> list[Finding]:
+    old, new = comparison.old, comparison.new
+    notes = fixed_weights_note(old)
+    if unseeded := comparison.unseeded:
+        notes = [_note(f"{_UNSEEDED[unseeded]}, then delete the baseline and write it again")]
+    if new.seeds > 1 and (old.framework, old.device) != (new.framework, new.device):
+        where = f"{old.framework} on {old.device}", f"{new.framework} on {new.device}"
+        notes.append(_note("the baseline is from {}, and this run from {}".format(*where)))
+    return notes + _idle_globs(new, tolerance)
+
+
+def unjudged(comparison: Comparison, allowed: Sequence[Cause]) -> str:
+    """What a pass says nothing of, if anything."""
+    if unseeded := comparison.unseeded:
+        return f"the seed does not draw the {unseeded}, so only a large change would show"
+    if wide := [cause.layer for cause in allowed if cause.place is not None]:
+        return (
+            f"what the allowed change in {wide[0]} feeds, and the gradients, until the baseline "
+            "is updated"
+        )
+    return ""
+
+
+def fixed_weights_note(profile: Profile) -> list[Finding]:
+    if profile.weights.varies:
+        return []
+    message = (
+        "no seed initialises this model again (it is an instance, or it loads or seeds its own "
+        "weights), so its band holds only the noise of data and dropout around these weights"
+    )
+    return [_note(message)]
+
+
+def _idle_globs(profile: Profile, tolerance: Tolerance) -> list[Finding]:
+    if not isinstance(tolerance, Mapping):
+        return []
+    names = [one.name for one in profile.layers] + [one.name for one in profile.parameters()]
+    paths = {"loss", *(path for name in names for path in lineage(name))}
+    return [
+        _note(f"the tolerance for {glob!r} matches no layer.{did_you_mean(glob, sorted(paths))}")
+        for glob in tolerance
+        if not any(selects(glob, path) for path in paths)
+    ]
+
+
+def _note(message: str) -> Finding:
+    return Finding("drift", message=message, level="note")

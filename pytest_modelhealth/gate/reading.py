@@ -10,8 +10,7 @@ from pytest_modelhealth.dump.names import ACTIVATIONS, lineage
 from pytest_modelhealth.dump.records import Node, Parameter, Record, Step
 from pytest_modelhealth.dump.statistics import COUNT, SQUARE_SUM, SUM, nonfinite_rows, statistic
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.gate.measures import MEASURES, Band, Bands
-from pytest_modelhealth.gate.profile import Draw, Layer, Profile, Weight
+from pytest_modelhealth.gate.profile import MEASURES, Band, Bands, Draw, Layer, Profile, Weight
 
 
 def profile_of(record: Record) -> Profile:

@@ -10,8 +10,7 @@ from statistics import NormalDist
 
 from pytest_modelhealth.dump.names import covers
 from pytest_modelhealth.gate.alignment import Alignment
-from pytest_modelhealth.gate.measures import MEASURES, Band, Measure, pooled
-from pytest_modelhealth.gate.profile import Layer, Profile, Weight
+from pytest_modelhealth.gate.profile import MEASURES, Band, Layer, Measure, Profile, Weight, pooled
 
 Tolerance = float | Mapping[str, float] | None
 

@@ -19,7 +19,7 @@ from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.health.layers import Layers, gather, zeros
 from pytest_modelhealth.health.series import Context, Series, pick_step
 from pytest_modelhealth.report.series import Table
-from pytest_modelhealth.report.words import counted, layer_name, listed
+from pytest_modelhealth.report.text import counted, layer_name, listed
 
 if TYPE_CHECKING:
     from pytest_modelhealth.dump.analyzer import DumpAnalyzer

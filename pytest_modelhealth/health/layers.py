@@ -24,7 +24,7 @@ from pytest_modelhealth.dump.names import (
 from pytest_modelhealth.dump.records import Header, Node, Parameter, Record, Step
 from pytest_modelhealth.dump.statistics import COUNT, MAX, MIN, ZEROS, Rows, empty_rows, pool
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
-from pytest_modelhealth.report.words import listed
+from pytest_modelhealth.report.text import listed
 
 # torch's own modules that healthy code leaves uncalled: it reads a rate, or holds things in them.
 _PASSIVE = tuple(

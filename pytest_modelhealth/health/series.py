@@ -16,8 +16,7 @@ from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
 from pytest_modelhealth.report.findings import verdict_text
 from pytest_modelhealth.report.series import Failure, Table, failure_text, table_text
-from pytest_modelhealth.report.style import Style
-from pytest_modelhealth.report.words import counted, layer_name, listed, measured, typed
+from pytest_modelhealth.report.text import Style, counted, layer_name, listed, measured, typed
 
 _RELATIONS = {
     "<": operator.lt,

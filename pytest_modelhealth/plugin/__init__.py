@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_modelhealth import hookspecs
-from pytest_modelhealth.exam.running_test import running
 from pytest_modelhealth.plugin import collection, flags
-from pytest_modelhealth.plugin.summary import Summary
+from pytest_modelhealth.plugin.reports import Summary
+from pytest_modelhealth.run.running_test import running
 
 if TYPE_CHECKING:
     from pytest_modelhealth.health.health import Health
@@ -57,7 +57,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_header() -> str:
-    from pytest_modelhealth.backends import kernel
+    from pytest_modelhealth.adapters import kernel
 
     return f"modelhealth: statistics by {kernel.describe()}"
 
@@ -66,7 +66,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     if collection.is_config_test(file_path) and (
         parent.config.getoption("modelhealth") or parent.session.isinitpath(file_path)
     ):
-        from pytest_modelhealth.plugin.config_tests import ConfigFile
+        from pytest_modelhealth.plugin.collection import ConfigFile
 
         return ConfigFile.from_parent(parent, path=file_path)
     return None
@@ -142,7 +142,7 @@ def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
     if call.excinfo and _HITS in sys.modules:
-        from pytest_modelhealth.plugin.hits import restore_table
+        from pytest_modelhealth.plugin.failures import restore_table
 
         restore_table(item.config, call.excinfo.value)
     report = yield
@@ -167,7 +167,7 @@ def pytest_assertrepr_compare(
 ) -> list[str] | None:
     if _HITS not in sys.modules:
         return None
-    from pytest_modelhealth.plugin.hits import hits_table
+    from pytest_modelhealth.plugin.failures import hits_table
 
     return hits_table(config, op, left, right)
 

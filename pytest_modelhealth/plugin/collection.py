@@ -1,8 +1,8 @@
-"""Which tests are examined: marked functions, and `*.modelhealth.*` files."""
+"""A `*.modelhealth.*` file as a test."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -40,3 +40,18 @@ def _of_cases(parametrize: pytest.Mark) -> list[Any]:
 
 def is_config_test(path: Path) -> bool:
     return path.name.lower().endswith(_SUFFIXES)
+
+
+class ConfigFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        item = ConfigTest.from_parent(self, name="model_health")
+        item.add_marker(pytest.mark.model_health(model=self.path))
+        yield item
+
+
+class ConfigTest(pytest.Item):
+    def runtest(self) -> None:
+        """There is no body: the mark brings the run and the checks."""
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, self.path.name

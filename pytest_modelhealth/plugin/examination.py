@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 from torch import nn
@@ -16,22 +17,40 @@ from pytest_modelhealth.dump.analyzer import DumpAnalyzer
 from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.dump.ranks import whole
 from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
-from pytest_modelhealth.exam.debugging import Debugger
-from pytest_modelhealth.exam.examine import resolve, run
-from pytest_modelhealth.exam.gating import Gate
-from pytest_modelhealth.exam.hooks import current_hooks
-from pytest_modelhealth.exam.setting import Setting
-from pytest_modelhealth.filenames import file_name_of
+from pytest_modelhealth.files import file_name_of
 from pytest_modelhealth.health.health import Health
-from pytest_modelhealth.plugin import flags, garbage, private, stops
+from pytest_modelhealth.plugin import flags, gating, private
 from pytest_modelhealth.plugin.failures import FindingsError
 from pytest_modelhealth.plugin.gating import Progress, baseline_of
 from pytest_modelhealth.plugin.marker import marked_options
+from pytest_modelhealth.report.entries import Result, parameters_of, result_of
 from pytest_modelhealth.report.findings import headline
 from pytest_modelhealth.report.plot_data import PlotData, plot_data
-from pytest_modelhealth.report.result import Result, parameters_of, result_of
-from pytest_modelhealth.report.style import Style
+from pytest_modelhealth.report.text import Style
+from pytest_modelhealth.run.context import RunContext
+from pytest_modelhealth.run.debugger import Debugger
+from pytest_modelhealth.run.examine import resolve, run
+from pytest_modelhealth.run.gating import Gate
+from pytest_modelhealth.run.hooks import current_hooks
 from pytest_modelhealth.spec.options import Options, merged
+
+if TYPE_CHECKING:
+    from pytest_modelhealth.run.context import RunContext
+    from pytest_modelhealth.run.debugger import Debugger
+    from pytest_modelhealth.spec.options import Options
+
+
+def debugger_for(config: pytest.Config, options: Options, setting: RunContext) -> Debugger | None:
+    if not flags.wants_debugger(config):
+        return None
+    from pytest_modelhealth.run.debugger import Debugger
+
+    def announce(text: str) -> None:
+        capture = config.pluginmanager.getplugin("capturemanager")
+        with capture.global_and_fixture_disabled() if capture else nullcontext():
+            print(f"\n{text}", flush=True)
+
+    return Debugger(options, setting, config.getoption("modelhealth_break_at"), announce)
 
 
 class Examination:
@@ -100,8 +119,8 @@ class Examination:
 
     def _run(self) -> Health:
         config = self._item.config
-        garbage.collect_if_due(config)
-        setting = Setting(
+        gating.collect_if_due(config)
+        setting = RunContext(
             hook=current_hooks(),
             root=config.rootpath,
             defaults=flags.ini_defaults(config),
@@ -117,11 +136,11 @@ class Examination:
         self._seed = options.seed
         if config.getoption("modelhealth"):
             setting = setting.reviewed_by(partial(self._gated, options, setting))
-        self._debugger = stops.debugger_for(config, options, setting)
+        self._debugger = debugger_for(config, options, setting)
         return self._debugger.run() if self._debugger else run(options, setting)
 
     def _gated(
-        self, options: Options, setting: Setting, dump: DumpAnalyzer, verdict: Verdict
+        self, options: Options, setting: RunContext, dump: DumpAnalyzer, verdict: Verdict
     ) -> Verdict:
         """Part of the run, so that `run_end`, the body and the summary see the same findings."""
         record = whole(dump)
@@ -143,7 +162,7 @@ class Examination:
             context.accept = shlex.join(["pytest", self._test(), "--modelhealth-update"])
         self._note_result(health, context.verdict)
         self._add_to_reports(health)
-        garbage.leave(self._item.config, parameters_of(health._record))
+        gating.leave(self._item.config, parameters_of(health._record))
         return health
 
     def _note_result(self, health: Health, verdict: Verdict) -> None:

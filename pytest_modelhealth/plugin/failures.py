@@ -1,4 +1,4 @@
-"""How a failure looks: the user's frames and our message, never our frames."""
+"""Shows watchpoint hits as a table under `assert hits == []`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import pytest
 
+from pytest_modelhealth.dump.watchpoints import WatchpointHit, table
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.plugin.private import (
     ExceptionChainRepr,
@@ -21,6 +22,7 @@ from pytest_modelhealth.plugin.private import (
 _MACHINERY = {"pytest_modelhealth", "_pytest", "pluggy", "importlib", "contextlib", "functools"}
 _MODULE_CALL = "torch.nn.modules.module"
 _RELAYS = ("__torch_function__", "__torch_dispatch__")  # these pass the user's own calls on
+_LAST_TABLE: pytest.StashKey[list[str]] = pytest.StashKey()
 
 
 class FindingsError(AssertionError):
@@ -99,3 +101,24 @@ def _is_users(frame: FrameType) -> bool:
     if module == _MODULE_CALL:
         return frame.f_code.co_name not in ("_wrapped_call_impl", "_call_impl", "inner")
     return module.partition(".")[0] not in _MACHINERY
+
+
+def hits_table(config: pytest.Config, op: str, left: object, right: object) -> list[str] | None:
+    if op != "==" or not isinstance(left, list) or not isinstance(right, list) or (left and right):
+        return None
+    hits = left or right
+    if not hits or not all(isinstance(hit, WatchpointHit) for hit in hits):
+        return None
+    first = hits[0]
+    summary = f"no watchpoint hits, but found {len(hits):,}; first: {first.watchpoint.name}"
+    config.stash[_LAST_TABLE] = [f"{summary} on {first.tensor.name}", *table(hits)]
+    return list(config.stash[_LAST_TABLE])
+
+
+def restore_table(config: pytest.Config, error: BaseException) -> None:
+    """pytest cuts an explanation at eight lines. Put back the rows that it took."""
+    lines = config.stash.get(_LAST_TABLE, None)
+    if lines and isinstance(error, AssertionError):
+        before, summary, after = str(error).partition(lines[0])
+        if summary and "output truncated" in after:
+            error.args = (before + "\n  ".join(lines),)

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
+import gc
 from contextlib import nullcontext
 
 import pytest
 
 from pytest_modelhealth.dump.records import Record
-from pytest_modelhealth.exam.gating import Baseline
 from pytest_modelhealth.gate.folders import baseline_path
 from pytest_modelhealth.gate.profile import SEEDS
-from pytest_modelhealth.plugin import garbage
 from pytest_modelhealth.plugin.orphans import moved_baselines, name_beside_file, shown
-from pytest_modelhealth.report.result import parameters_of
-from pytest_modelhealth.report.style import Style
+from pytest_modelhealth.report.entries import parameters_of
+from pytest_modelhealth.report.text import Style
+from pytest_modelhealth.run.gating import Baseline
+
+_UNCOLLECTED = pytest.StashKey[int]()
+_MOST_PARAMETERS = 4_000_000
+_LEAST_PER_RUN = 200_000  # a tiny model still leaves its record and activations
+
+
+def leave(config: pytest.Config, parameters: int) -> None:
+    config.stash[_UNCOLLECTED] = config.stash.get(_UNCOLLECTED, 0) + max(parameters, _LEAST_PER_RUN)
+
+
+def collect_if_due(config: pytest.Config) -> None:
+    """A full collection takes as long as a small run, so it is not made before each one."""
+    if config.stash.get(_UNCOLLECTED, 0) >= _MOST_PARAMETERS:
+        config.stash[_UNCOLLECTED] = 0
+        gc.collect()
 
 
 def baseline_of(item: pytest.Item) -> Baseline:
@@ -38,8 +53,8 @@ class Progress:
             self._write("\n")
 
     def __call__(self, seed: int) -> None:
-        garbage.leave(self._item.config, self._parameters)
-        garbage.collect_if_due(self._item.config)
+        leave(self._item.config, self._parameters)
+        collect_if_due(self._item.config)
         if not self._announced:
             name = Style().plain(self._item.name)
             self._write(f"modelhealth: up to {SEEDS} seeds for {name}:", new_line=True)

@@ -136,7 +136,7 @@ class Orphans:
     @pytest.hookimpl(trylast=True)
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
         if self._lines:
-            from pytest_modelhealth.report.style import Style
+            from pytest_modelhealth.report.text import Style
 
             terminalreporter.section("modelhealth orphans")
             for line in self._lines:

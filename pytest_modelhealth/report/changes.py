@@ -11,9 +11,8 @@ from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import common_ancestor, is_under, lineage, parent_of
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.gate.causes import Cause, Change, Row
-from pytest_modelhealth.report import grid
-from pytest_modelhealth.report.style import Style
-from pytest_modelhealth.report.words import counted
+from pytest_modelhealth.report import text
+from pytest_modelhealth.report.text import Style, counted
 
 HEADINGS = ("layer", "measure", "before", "after", "change", "allowed")
 _ROWS = 10
@@ -38,8 +37,8 @@ def rows_of(causes: Sequence[Cause]) -> list[Row]:
 def change_table(rows: Sequence[Row], style: Style) -> list[str]:
     shown = rows[: style.cap(_ROWS)]
     columns = max(column for row in shown for column, cell in enumerate(row) if cell)
-    cells = [grid.Row(row.layer, row[1 : columns + 1]) for row in shown]
-    lines = grid.Grid(HEADINGS[1 : columns + 1], cells, style).lines()
+    cells = [text.Row(row.layer, row[1 : columns + 1]) for row in shown]
+    lines = text.Grid(HEADINGS[1 : columns + 1], cells, style).lines()
     if rest := len(rows) - len(shown):
         lines.append(f"  {counted(rest, 'more row')} changed; {style.see_all}.")
     return lines

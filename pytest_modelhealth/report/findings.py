@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from pytest_modelhealth.dump.finding import Finding, Verdict
-from pytest_modelhealth.report.style import Style
-from pytest_modelhealth.report.words import counted, layer_name, listed
+from pytest_modelhealth.report.text import Style, counted, layer_name, listed
 
 _FINDINGS = 8
 _NOTES = 4

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from pytest_modelhealth.report.entries import Entry, worst_first
 from pytest_modelhealth.report.findings import finding_lines
-from pytest_modelhealth.report.style import Style
-from pytest_modelhealth.report.words import layer_name
+from pytest_modelhealth.report.text import Style, layer_name
 
 _STYLE = Style(width=120)
 

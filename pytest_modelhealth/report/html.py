@@ -7,14 +7,19 @@ from html import escape
 
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.report.changes import HEADINGS
-from pytest_modelhealth.report.entries import ACCEPT, Entry, detail_of, tally, worst_first
+from pytest_modelhealth.report.entries import (
+    ACCEPT,
+    Entry,
+    GateResult,
+    detail_of,
+    tally,
+    worst_first,
+)
 from pytest_modelhealth.report.findings import headline, waiver
 from pytest_modelhealth.report.plot_data import PlotData
 from pytest_modelhealth.report.plots import depth_plot, loss_plot
-from pytest_modelhealth.report.result import GateResult
-from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.report.summary import describe, gate_line
-from pytest_modelhealth.report.words import counted, layer_name
+from pytest_modelhealth.report.text import Style, counted, layer_name
 
 _FEW_TESTS = 3  # with more, those that passed start folded
 _CSS = """

@@ -7,12 +7,19 @@ from collections.abc import Iterable, Sequence
 
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.report.changes import HEADINGS
-from pytest_modelhealth.report.entries import ACCEPT, Entry, detail_of, tally, worst_first
+from pytest_modelhealth.report.entries import (
+    ACCEPT,
+    NOT_COMPARED,
+    PARTLY_COMPARED,
+    Entry,
+    GateResult,
+    detail_of,
+    tally,
+    worst_first,
+)
 from pytest_modelhealth.report.findings import headline, waiver
-from pytest_modelhealth.report.result import NOT_COMPARED, PARTLY_COMPARED, GateResult
-from pytest_modelhealth.report.style import Style
 from pytest_modelhealth.report.summary import describe, gate_line
-from pytest_modelhealth.report.words import counted, layer_name
+from pytest_modelhealth.report.text import Style, counted, layer_name
 
 _MOST_CHARACTERS = 60_000  # GitHub refuses a comment of more than 65,536
 _LONGEST_TEXT = 2_000

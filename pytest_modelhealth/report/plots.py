@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from html import escape
 
 from pytest_modelhealth.report.plot_data import LayerPoint, PlotData, Point, is_outside
-from pytest_modelhealth.report.words import layer_name
+from pytest_modelhealth.report.text import layer_name
 
 _WIDTH, _LEFT, _RIGHT, _TOP = 960, 84, 16, 18
 _DEPTH_HEIGHT, _CELL_HEIGHT = 190, 16

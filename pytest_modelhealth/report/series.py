@@ -1,17 +1,19 @@
-"""A table of layers by steps as text: whole, or as the failure of a comparison."""
+"""One line a layer: the overview that the command line prints."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_modelhealth.report.bars import Axis
-from pytest_modelhealth.report.grid import Grid, Row
-from pytest_modelhealth.report.style import Style
-from pytest_modelhealth.report.words import (
+from pytest_modelhealth.dump.names import parent_of
+from pytest_modelhealth.report.text import (
+    Grid,
+    Row,
+    Style,
     counted,
     decimals_to_tell_apart,
     layer_name,
@@ -19,10 +21,58 @@ from pytest_modelhealth.report.words import (
     measured,
 )
 
+_EIGHTHS = " ▏▎▍▌▋▊▉"
 _FAILING_ROWS = 20
 _NEIGHBOURS = 2
 _STEP_COLUMNS = 4
 _BAR_WIDTHS = range(12, 25)
+_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: int  # powers of ten
+    high: int
+    width: int
+    limit: float | None
+
+    @classmethod
+    def around(cls, values: Iterable[float], limit: float | None, width: int) -> Axis | None:
+        """None where a logarithmic axis has nothing true to show."""
+        points = [*values, *([] if limit is None else [limit])]
+        powers = [math.log10(point) for point in points if 0 < point < math.inf]
+        if not powers or any(point < 0 for point in points):
+            return None
+        marked = limit if limit is not None and 0 < limit < math.inf else None
+        return cls(math.ceil(min(powers)) - 1, math.floor(max(powers)) + 1, width, marked)
+
+    def ticks(self) -> str:
+        low, high = f"1e{self.low:+d}", f"1e{self.high:+d}"
+        line = low + high.rjust(self.width - len(low))
+        if self.limit is None:
+            return line
+        mantissa, _, power = f"{self.limit:.0e}".partition("e")
+        label = f"{mantissa}e{int(power):+d}"
+        start = self._column(self.limit) - 1
+        fits = len(low) < start < self.width - len(high) - len(label)
+        return line[:start] + label + line[start + len(label) :] if fits else line
+
+    def bar(self, value: float, *, ascii: bool) -> str:
+        eighths = max(1, round(8 * self._length(value))) if value > 0 else 0
+        if ascii:
+            bar = "#" * math.ceil(eighths / 8)
+        else:
+            bar = "█" * (eighths // 8) + _EIGHTHS[eighths % 8].strip()
+        if self.limit is None:
+            return bar
+        mark = self._column(self.limit)
+        return f"{bar[:mark]:{mark}}|{bar[mark + 1 :]}"
+
+    def _length(self, value: float) -> float:
+        return self.width * min(1.0, (math.log10(value) - self.low) / (self.high - self.low))
+
+    def _column(self, value: float) -> int:
+        return min(int(self._length(value)), self.width - 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -141,3 +191,26 @@ def _unmeasured(table: Table, style: Style) -> list[str]:
     names = [layer_name(layer) for layer in table.unmeasured]
     lines = style.wrap(f"No measurement: {listed(names, style.cap(3))}", 2) if names else []
     return lines if table.present.all() else [*lines, "  A dot is a cell with no measurement."]
+
+
+def layer_table(columns: Sequence[Table], guilty: Collection[str], style: Style) -> list[str]:
+    """A column for the last step of each table. `guilty` layers are marked, and cut last."""
+    cells = [_last_cells(table) for table in columns]
+    layers = list(dict.fromkeys(layer for table in columns for layer in table.layers))
+    owners = {path if path in layers else parent_of(path) for path in guilty if path} - {""}
+    by_interest = sorted(layers, key=lambda layer: layer not in owners)
+    shown = set(by_interest[: style.cap(_ROWS)])
+    rows = [
+        Row(layer, [column.get(layer, ".") for column in cells], layer in owners)
+        for layer in layers
+        if layer in shown
+    ]
+    lines = Grid([table.name for table in columns], rows, style).lines()
+    if rest := len(layers) - len(rows):
+        lines += style.wrap(f"{counted(rest, 'more layer')}; {style.see_all}.", 2)
+    return lines
+
+
+def _last_cells(table: Table) -> dict[str, str]:
+    rows = zip(table.layers, table.values[:, -1], table.present[:, -1], strict=True)
+    return {layer: measured(value) for layer, value, present in rows if present}

@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pytest_modelhealth.report.entries import NOT_GATED, GateResult, Result, finding_from
 from pytest_modelhealth.report.findings import headline, note_lines, skipped_lines
-from pytest_modelhealth.report.result import NOT_GATED, GateResult, Result, finding_from
-from pytest_modelhealth.report.style import Style
-from pytest_modelhealth.report.words import counted
+from pytest_modelhealth.report.text import Style, counted
 
 _FINDINGS = 3
 _ACCEPTED = 20

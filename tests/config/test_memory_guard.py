@@ -7,9 +7,13 @@ import torch
 from torch import nn
 
 from pytest_modelhealth import ModelHealthError
-from pytest_modelhealth.backends.seeding import seeded
-from pytest_modelhealth.backends.torch.memory import check_fits, memory_guard
-from pytest_modelhealth.backends.torch.memory_limit import VARIABLE, memory_limit
+from pytest_modelhealth.adapters.devices import seeded
+from pytest_modelhealth.adapters.torch.memory import (
+    VARIABLE,
+    check_fits,
+    memory_guard,
+    memory_limit,
+)
 from tests.support.configs import write
 
 

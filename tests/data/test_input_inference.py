@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from pytest_modelhealth import ModelHealthError
-from pytest_modelhealth.backends.torch.feeding import Feed
+from pytest_modelhealth.adapters.torch.feeding import Feed
 from pytest_modelhealth.spec.options import Options
 from tests.support.feeds import fed, module
 

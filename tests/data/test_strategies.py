@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from pytest_modelhealth import ModelHealthError, examine, strategies, synthetic
-from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.adapters.torch.trees import tensors_in
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "search"
 LINEAR = {"model": {"_target_": "torch.nn.Linear", "in_features": 3, "out_features": 2}}

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from pytest_modelhealth import ModelHealthError, synthetic
-from pytest_modelhealth.backends.torch.trees import tensors_in
+from pytest_modelhealth.adapters.torch.trees import tensors_in
 from pytest_modelhealth.spec.recipes import draw_all
 
 CALLS = {

@@ -7,7 +7,7 @@ import torch
 from torch import distributions, nn
 from torch.nn.utils.rnn import pack_sequence
 
-from pytest_modelhealth.backends.torch.trees import map_tensors, tensors_in
+from pytest_modelhealth.adapters.torch.trees import map_tensors, tensors_in
 
 Pair = namedtuple("Pair", "left right")
 

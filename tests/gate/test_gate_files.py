@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from pytest_modelhealth.cli import main
 from pytest_modelhealth.errors import ModelHealthError
+from pytest_modelhealth.gate.alignment import InOrder
 from pytest_modelhealth.gate.baseline import read_baseline, write_baseline
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.judgement import judge
-from pytest_modelhealth.gate.matching import InOrder
 from tests.support.gated import Project
 
 SAMPLE = Path(__file__).parents[1] / "samples/baseline-v1.json"

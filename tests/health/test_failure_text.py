@@ -7,7 +7,7 @@ import pytest
 from pytest_modelhealth import Allow, Finding
 from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.report.findings import verdict_text, waiver
-from pytest_modelhealth.report.style import Style
+from pytest_modelhealth.report.text import Style
 from tests.support.handmade import with_gradients
 
 CAUSE = Finding(

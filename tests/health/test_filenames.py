@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_modelhealth.filenames import file_name_of
+from pytest_modelhealth.files import file_name_of
 
 
 def test_the_spelling_is_stable():

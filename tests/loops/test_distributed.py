@@ -9,8 +9,8 @@ import torch
 
 from pytest_modelhealth import DumpAnalyzer, Health, ModelHealthError, examine, record
 from pytest_modelhealth.cli import main
-from pytest_modelhealth.exam.hooks import current_hooks
-from pytest_modelhealth.exam.judging import judge
+from pytest_modelhealth.run.hooks import current_hooks
+from pytest_modelhealth.run.judging import judge
 from tests.support import ranks_script
 from tests.support.loops import named, values
 

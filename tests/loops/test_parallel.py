@@ -11,8 +11,8 @@ import torch
 from pytest_modelhealth import DumpAnalyzer, Health, ModelHealthError, record
 from pytest_modelhealth.dump.ranks import whole
 from pytest_modelhealth.dump.statistics import COUNT, statistic
-from pytest_modelhealth.exam.hooks import current_hooks
-from pytest_modelhealth.exam.judging import judge
+from pytest_modelhealth.run.hooks import current_hooks
+from pytest_modelhealth.run.judging import judge
 from tests.support.loops import named
 from tests.support.ranks_script import CAN_SHARD
 

@@ -17,10 +17,10 @@ import torch
 from torch import nn
 
 from pytest_modelhealth import DumpAnalyzer, ModelHealthError, examine, record
-from pytest_modelhealth.exam.patience import wait_until
-from pytest_modelhealth.exam.sandbox import journal
-from pytest_modelhealth.exam.sandbox.lifetime import Sandbox
-from pytest_modelhealth.exam.sandbox.processes import is_alive
+from pytest_modelhealth.run.sandbox import journal
+from pytest_modelhealth.run.sandbox.lifetime import Sandbox
+from pytest_modelhealth.run.sandbox.processes import is_alive
+from pytest_modelhealth.run.timeout import wait_until
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs seccomp")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs signals and links")
@@ -209,8 +209,8 @@ def test_a_signal_to_the_launcher_leaves_no_process_no_loss_and_no_litter(projec
     launcher = """
         import signal, subprocess, time
         from pathlib import Path
-        from pytest_modelhealth.exam.sandbox.lifetime import Sandbox
-        from pytest_modelhealth.exam.sandbox.processes import note_group
+        from pytest_modelhealth.run.sandbox.lifetime import Sandbox
+        from pytest_modelhealth.run.sandbox.processes import note_group
 
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from pytest_modelhealth.backends import kernel
+from pytest_modelhealth.adapters import kernel
 from tests.support.metering import assert_describes, measured, needs_kernel
 
 ROOT = Path(__file__).parents[2]
@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 @needs_kernel
 def test_it_is_described_without_importing_torch_or_numpy():
     code = (
-        "import sys; from pytest_modelhealth.backends.kernel import describe;"
+        "import sys; from pytest_modelhealth.adapters.kernel import describe;"
         "print(describe(), {'torch', 'numpy'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], text=True).strip()
@@ -35,14 +35,14 @@ def test_it_can_be_switched_off(monkeypatch):
 
 def test_torch_stands_in_when_it_is_not_built(monkeypatch):
     monkeypatch.delenv("MODELHEALTH_KERNEL", raising=False)
-    monkeypatch.setitem(sys.modules, "pytest_modelhealth.backends._kernel", None)
+    monkeypatch.setitem(sys.modules, "pytest_modelhealth.adapters._kernel", None)
     assert kernel.describe() == "torch (the C kernel is not built)"
     assert_describes(measured("kernel", torch.arange(9.0)), torch.arange(9.0))
 
 
 def test_a_build_with_rows_of_another_width_is_not_used(monkeypatch):
     stale = SimpleNamespace(WIDTH=10)
-    monkeypatch.setitem(sys.modules, "pytest_modelhealth.backends._kernel", stale)
+    monkeypatch.setitem(sys.modules, "pytest_modelhealth.adapters._kernel", stale)
     assert kernel.load() is None
 
 
@@ -50,7 +50,7 @@ def test_a_build_with_rows_of_another_width_is_not_used(monkeypatch):
 def test_the_build_succeeds_with_no_compiler(tmp_path):
     pytest.importorskip("setuptools")
     shutil.copy(ROOT / "setup.py", tmp_path)
-    sources = Path("pytest_modelhealth/backends")
+    sources = Path("pytest_modelhealth/adapters")
     shutil.copytree(ROOT / sources, tmp_path / sources, ignore=shutil.ignore_patterns("*.so"))
     build = subprocess.run(
         [sys.executable, "setup.py", "build_ext", "--inplace"],

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_modelhealth.backends.tensors.meter import NOTHING
+from pytest_modelhealth.adapters.tensors.meter import NOTHING
 from pytest_modelhealth.dump.statistics import COUNT, SQUARE_SUM, WIDTH, ZEROS, pool, statistic
 from tests.support.metering import as_array, assert_describes, every_route, measured, meter_for
 

@@ -7,8 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
-from pytest_modelhealth.backends.tensors.meter import NOTHING
-from pytest_modelhealth.backends.tensors.unpacking import local
+from pytest_modelhealth.adapters.tensors.meter import NOTHING
+from pytest_modelhealth.adapters.tensors.unpacking import local
 from pytest_modelhealth.dump.statistics import COUNT, ZEROS
 from tests.support.metering import assert_describes, every_route, measured, meter_for
 

@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pytest_modelhealth.backends.tensors.meter import Meter
+from pytest_modelhealth.adapters.tensors.meter import Meter
 from tests.support.metering import as_array, assert_describes, meter_for
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

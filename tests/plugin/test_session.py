@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from pytest_modelhealth import DumpAnalyzer
-from pytest_modelhealth.filenames import file_name_of
+from pytest_modelhealth.files import file_name_of
 from tests.support.project import IMPORTS, MODELS, run, section, write
 
 HEALTHY = "@model_health(model=mlp)\ndef test_it(): ..."

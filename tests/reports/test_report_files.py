@@ -12,13 +12,12 @@ from torch import nn
 from pytest_modelhealth import Finding, examine, synthetic
 from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.dump.ranks import whole
-from pytest_modelhealth.report.entries import Entry
+from pytest_modelhealth.report.entries import Entry, result_of
 from pytest_modelhealth.report.github import error_commands
 from pytest_modelhealth.report.html import html_report
 from pytest_modelhealth.report.json_report import json_report
 from pytest_modelhealth.report.markdown import markdown_report
 from pytest_modelhealth.report.plot_data import plot_data
-from pytest_modelhealth.report.result import result_of
 from tests.support.gated import Project
 
 ODD = "<img src=x>|`a`[b](c)**d**@e&amp;,%0A"

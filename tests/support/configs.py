@@ -3,7 +3,7 @@
 import textwrap
 from pathlib import Path
 
-from pytest_modelhealth.exam.hooks import current_hooks
+from pytest_modelhealth.run.hooks import current_hooks
 from pytest_modelhealth.spec.config.load import load_options
 from pytest_modelhealth.spec.config.user_code import importable
 from pytest_modelhealth.spec.options import validated

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from torch import nn
 
-from pytest_modelhealth.backends.torch.feeding import Feed
+from pytest_modelhealth.adapters.torch.feeding import Feed
 from pytest_modelhealth.spec.options import Options
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from pytest_modelhealth.backends import kernel
-from pytest_modelhealth.backends.tensors.meter import Meter
+from pytest_modelhealth.adapters import kernel
+from pytest_modelhealth.adapters.tensors.meter import Meter
 from pytest_modelhealth.dump.statistics import ABS_SUM, MIN, SPREAD, SUM, measure_array, statistic
 
 needs_kernel = pytest.mark.skipif(kernel.load() is None, reason="the C kernel is not in use")

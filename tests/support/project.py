@@ -3,7 +3,7 @@
 import textwrap
 
 # pytester drops what a run imports first, so each run would compile all of this again.
-import pytest_modelhealth.backends.torch.backend
+import pytest_modelhealth.adapters.torch.runner
 import pytest_modelhealth.checks.builtin
 import pytest_modelhealth.plugin.examination  # noqa: F401
 

@@ -24,11 +24,10 @@ from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.formats import parse
+from pytest_modelhealth.spec.config.formats import parse, read_text
 from pytest_modelhealth.spec.config.interpolation import resolved
 from pytest_modelhealth.spec.config.overrides import Written, no_such_key, overridden
 from pytest_modelhealth.spec.config.source import ConfigSource, shown
-from pytest_modelhealth.spec.config.text import read_text
 from pytest_modelhealth.spec.config.tree import Unclear, leaves, map_leaves
 
 _FAILURES = (HydraException, OmegaConfBaseException, OSError, ValueError)

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.formats import PARSERS, parse
+from pytest_modelhealth.spec.config.formats import PARSERS, parse, read_text
 from pytest_modelhealth.spec.config.overrides import Written, overridden
-from pytest_modelhealth.spec.config.text import read_text
 from pytest_modelhealth.spec.config.tree import check_size
 
 

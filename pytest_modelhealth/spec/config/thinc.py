@@ -10,9 +10,15 @@ from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean, import_extra
 from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.spec.config.formats import (
+    MAX_DEPTH,
+    TOO_DEEP,
+    error_at,
+    line_of,
+    syntax_error,
+)
 from pytest_modelhealth.spec.config.overrides import overridden
 from pytest_modelhealth.spec.config.source import ConfigSource
-from pytest_modelhealth.spec.config.text import MAX_DEPTH, TOO_DEEP, error_at, line_of, syntax_error
 from pytest_modelhealth.spec.config.tree import check_size, clear, map_leaves, nodes_where
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.text import MAX_DEPTH, MAX_VALUES, TOO_DEEP
+from pytest_modelhealth.spec.config.formats import MAX_DEPTH, MAX_VALUES, TOO_DEEP
 
 
 class Unclear(str):
