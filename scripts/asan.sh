@@ -26,5 +26,5 @@ import os
 from pytest_modelhealth.adapters import _kernel
 assert os.path.realpath(_kernel.__file__).startswith(os.getcwd())
 print('Sanitized kernel:', _kernel.INSTRUCTIONS)"
-    sanitized -m pytest tests/meter -q --capture=sys -k "kernel and not compiler"
+    sanitized -m pytest tests/adapters/tensors -q --capture=sys -k "kernel and not compiler"
 done

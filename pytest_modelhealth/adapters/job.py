@@ -42,6 +42,7 @@ class Job:
     hook: Callbacks
     root: Path  # locations under it are written as relative paths
     borrowed: bool  # the user's own instance, to be left as it was found
+    build: Callable[[], Any] | None = None  # makes a fresh model, if the user gave a way to
 
 
 # Runs the job and returns a function that gives the final prediction.

@@ -1,4 +1,4 @@
-"""From a dump to findings. Each kind of finding is one file of `kinds/`, and has that name.
+"""From a dump to findings. Each kind is named by its file in `kinds/`, or by its folder of files.
 
 This module imports no numpy, so that a kind can be looked up while pytest collects.
 """

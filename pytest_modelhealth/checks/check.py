@@ -74,7 +74,7 @@ class Probe:
 
 
 class Check:
-    kind: ClassVar[str]  # its file's name, with dashes
+    kind: ClassVar[str]  # the name of its file, or of its folder, with dashes
     summary: ClassVar[str]  # its line in the manual's table
     order: ClassVar[int]  # among root causes, the lowest is shown first
     needs: ClassVar[tuple[type[Fact], ...]] = ()  # it is skipped unless all were measured

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
+from pkgutil import walk_packages
 
-from pytest_modelhealth.checks import CHECK_KINDS
+from pytest_modelhealth.checks import CHECK_KINDS, kinds
 from pytest_modelhealth.checks.check import Check
 from pytest_modelhealth.checks.evidence import Evidence, skip
 from pytest_modelhealth.dump.facts import was_measured
@@ -17,8 +18,7 @@ from pytest_modelhealth.dump.finding import Finding
 def all_checks() -> tuple[Check, ...]:
     """Root causes first."""
     modules = [
-        import_module(f"pytest_modelhealth.checks.kinds.{kind.replace('-', '_')}")
-        for kind in CHECK_KINDS
+        import_module(one.name) for one in walk_packages(kinds.__path__, f"{kinds.__name__}.")
     ]
     checks = [
         cls()
@@ -26,7 +26,7 @@ def all_checks() -> tuple[Check, ...]:
         for cls in vars(module).values()
         if isinstance(cls, type) and issubclass(cls, Check) and cls.__module__ == module.__name__
     ]
-    return tuple(sorted(checks, key=lambda check: check.order))
+    return tuple(sorted(checks, key=lambda check: (check.order, type(check).__name__)))
 
 
 def run_checks(run: Evidence) -> Iterator[Finding]:

@@ -124,7 +124,7 @@ def with_source(finding: Finding, header: Header) -> Finding:
 
 def _fold(results: Sequence[Finding], run: Evidence) -> list[Finding]:
     """Each result with its symptoms under it, root causes first."""
-    checks = {check.kind: check for check in reversed(all_checks())}  # a kind's first one speaks
+    checks = {check.kind: check for check in reversed(all_checks())}  # a kind's first one ranks it
 
     def rank(one: Finding) -> tuple[float, float]:
         if one.kind not in checks:
@@ -140,10 +140,10 @@ def _fold(results: Sequence[Finding], run: Evidence) -> list[Finding]:
         return one
 
     def explains(cause: Finding, effect: Finding) -> bool:
-        check, pair = checks.get(cause.kind), Pair(run, cause, effect)
-        if check is None or (cause.level == "note" and not check.notes_explain):
-            return False
-        return root(cause) is not effect and check.explains(pair) and pair.is_connected
+        pair, own = Pair(run, cause, effect), (c for c in all_checks() if c.kind == cause.kind)
+        own = (check for check in own if cause.level == "finding" or check.notes_explain)
+        is_new = root(cause) is not effect
+        return is_new and any(check.explains(pair) for check in own) and pair.is_connected
 
     for effect in reversed([one for one in ordered if one.level == "finding"]):
         if cause := next((one for one in ordered if explains(one, effect)), None):

@@ -213,20 +213,20 @@ def _examine(arguments: argparse.Namespace) -> Health:
     from pytest_modelhealth.run.debugger import Debugger
     from pytest_modelhealth.run.hooks import current_hooks
 
-    setting = RunContext(current_hooks())
-    options = examine.resolve([given], setting)
+    context = RunContext(current_hooks())
+    options = examine.resolve([given], context)
     examine.warn_of_missing_device(options)
     details = [name for name in _DETAILS if getattr(arguments, name)]
     # Asking for details or layers with no stage means the one in which all of them exist.
     numbers = arguments.stages or ([2] if details or arguments.layers else [])
     stages = Stages(numbers, details, arguments.layers, options)
-    setting = setting.followed_by(stages)
+    context = context.followed_by(stages)
     if arguments.stop or arguments.break_at is not None:
-        debugger = Debugger(options, setting, arguments.break_at, print)
+        debugger = Debugger(options, context, arguments.break_at, print)
         health = debugger.run()
         debugger.stop(health)
     else:
-        health = examine.run(options, setting)
+        health = examine.run(options, context)
     stages.finish(health)
     return health
 

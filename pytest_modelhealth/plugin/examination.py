@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from pytest_modelhealth.spec.options import Options
 
 
-def debugger_for(config: pytest.Config, options: Options, setting: RunContext) -> Debugger | None:
+def debugger_for(config: pytest.Config, options: Options, context: RunContext) -> Debugger | None:
     if not flags.wants_debugger(config):
         return None
     from pytest_modelhealth.run.debugger import Debugger
@@ -50,7 +50,7 @@ def debugger_for(config: pytest.Config, options: Options, setting: RunContext) -
         with capture.global_and_fixture_disabled() if capture else nullcontext():
             print(f"\n{text}", flush=True)
 
-    return Debugger(options, setting, config.getoption("modelhealth_break_at"), announce)
+    return Debugger(options, context, config.getoption("modelhealth_break_at"), announce)
 
 
 class Examination:
@@ -120,7 +120,7 @@ class Examination:
     def _run(self) -> Health:
         config = self._item.config
         gating.collect_if_due(config)
-        setting = RunContext(
+        context = RunContext(
             hook=current_hooks(),
             root=config.rootpath,
             defaults=flags.ini_defaults(config),
@@ -128,23 +128,23 @@ class Examination:
             dump_to=self._folder("dump"),
         )
         try:
-            options = resolve(self._levels(), setting)
+            options = resolve(self._levels(), context)
         except MissingDeviceError as error:
-            if setting.missing_device == "skip":
+            if context.missing_device == "skip":
                 raise private.skip_at_test(str(error)) from None
             raise
         self._seed = options.seed
         if config.getoption("modelhealth"):
-            setting = setting.reviewed_by(partial(self._gated, options, setting))
-        self._debugger = debugger_for(config, options, setting)
-        return self._debugger.run() if self._debugger else run(options, setting)
+            context = context.reviewed_by(partial(self._gated, options, context))
+        self._debugger = debugger_for(config, options, context)
+        return self._debugger.run() if self._debugger else run(options, context)
 
     def _gated(
-        self, options: Options, setting: RunContext, dump: DumpAnalyzer, verdict: Verdict
+        self, options: Options, context: RunContext, dump: DumpAnalyzer, verdict: Verdict
     ) -> Verdict:
         """Part of the run, so that `run_end`, the body and the summary see the same findings."""
         record = whole(dump)
-        self._gate = Gate(baseline_of(self._item), record, options, setting, self._style)
+        self._gate = Gate(baseline_of(self._item), record, options, context, self._style)
         if self._updates:
             return verdict
         with Progress(self._item, record) as progress:

@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import cast
 
-_PLACEHOLDER = "pytest_modelhealth.tripwire"
+_PLACEHOLDER = "pytest_modelhealth.breakpoint"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -29,7 +29,7 @@ class Line:
     number: int  # the line of a `def` stands for the first statement under it
 
 
-class Tripwire:
+class Breakpoint:
     """Asks `is_due` each time the line's statement is about to run, and stops if it says so."""
 
     def __init__(self, line: Line, is_due: Callable[[], bool]) -> None:

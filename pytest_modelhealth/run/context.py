@@ -16,20 +16,20 @@ from pytest_modelhealth.spec.options import Options
 
 
 @dataclass(frozen=True)
-class Setting:
+class RunContext:
     hook: Hooks
     root: Path = field(default_factory=Path.cwd)  # relative paths start here
     defaults: Mapping[str, Any] = field(default_factory=dict)  # weaker than a config file
     missing_device: Literal["cpu", "skip", "fail"] = "cpu"
     dump_to: Path | None = None
 
-    def followed_by(self, callbacks: Callbacks) -> Setting:
+    def followed_by(self, callbacks: Callbacks) -> RunContext:
         return replace(self, hook=replace(self.hook, callbacks=(*self.hook.callbacks, callbacks)))
 
-    def reviewed_by(self, review: Review) -> Setting:
+    def reviewed_by(self, review: Review) -> RunContext:
         return replace(self, hook=replace(self.hook, reviews=(*self.hook.reviews, review)))
 
-    def repeated(self) -> Setting:
+    def repeated(self) -> RunContext:
         """For a further run of the same test. It trains as the first did, and is not judged."""
         return replace(self, hook=Hooks(self.hook.relay, is_repeat=True), dump_to=None)
 

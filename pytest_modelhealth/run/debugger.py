@@ -20,8 +20,8 @@ from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.report.findings import headline
 from pytest_modelhealth.report.text import layer_name
-from pytest_modelhealth.run.breakpoints import Line, Tripwire
-from pytest_modelhealth.run.context import Setting
+from pytest_modelhealth.run.breakpoints import Line, Breakpoint
+from pytest_modelhealth.run.context import RunContext
 from pytest_modelhealth.run.examine import repeat, run
 from pytest_modelhealth.spec.options import Options
 
@@ -34,12 +34,12 @@ class _Over(BaseException):
     """Ends a replay. The user's `except Exception` must not catch it."""
 
 
-def replay(options: Options, setting: Setting, moment: Moment, watch: Watch) -> None:
+def replay(options: Options, context: RunContext, moment: Moment, watch: Watch) -> None:
     """With no checks there are no probes, so each call of the model is a real one."""
     __tracebackhide__ = True
     with suppress(_Over), ExitStack() as stack:
         window = _Window(moment, watch, stack)
-        repeat(options, setting, window)
+        repeat(options, context, window)
 
 
 class _Window(Callbacks):
@@ -66,7 +66,7 @@ class _Window(Callbacks):
         raise _Over
 
 
-class Scout:
+class LayerFinder:
     """Finds the first wanted layer that runs, and the user's line that calls it."""
 
     def __init__(self, is_wanted: Callable[[str], bool], locator: Locator) -> None:
@@ -88,7 +88,11 @@ class Passes:
     """Counts the passes over a line, and stops on one inside the layer or on the one aimed at."""
 
     def __init__(self, line: Line, path: str, announce: Callable[[], None]) -> None:
-        self._tripwire, self._path, self._announce = Tripwire(line, self._is_due), path, announce
+        self._breakpoint, self._path, self._announce = (
+            Breakpoint(line, self._is_due),
+            path,
+            announce,
+        )
         self._count = self._depth = 0
         self._aim: int | None = None
         self._calling: int | None = None  # the pass that called the layer
@@ -105,7 +109,7 @@ class Passes:
 
     def watch(self, model: Any, stack: ExitStack) -> None:
         self._count = self._depth = 0
-        stack.enter_context(self._tripwire.laid())
+        stack.enter_context(self._breakpoint.laid())
         for layer in live_layers(model):
             if self._path in layer.paths:
                 stack.enter_context(layer.watched(self._enter, self._leave))
@@ -114,7 +118,7 @@ class Passes:
         self._depth += 1
         if self._before is None:
             self._before = self._count
-            self._calling = self._count if self._tripwire.is_running(sys._getframe()) else None
+            self._calling = self._count if self._breakpoint.is_running(sys._getframe()) else None
 
     def _leave(self) -> None:
         self._depth -= 1
@@ -133,7 +137,7 @@ class Debugger:
     """Stops once: in the first layer that matches `at`, else where the first finding is."""
 
     options: Options
-    setting: Setting
+    context: RunContext
     at: str | None
     announce: Callable[[str], None]
 
@@ -142,7 +146,7 @@ class Debugger:
         __tracebackhide__ = True
         progress = _Progress()
         try:
-            return run(self.options, self.setting.followed_by(progress))
+            return run(self.options, self.context.followed_by(progress))
         except Exception as error:
             if self.at is not None and progress.step is not None:
                 with suppress(type(error)):
@@ -185,15 +189,15 @@ class Debugger:
     def _stop_in(self, is_wanted: Callable[[str], bool], moment: Moment, why: str) -> bool:
         """Stop in the layer's own forward, else in the one that calls it, else in the stock one."""
         __tracebackhide__ = True
-        scout = Scout(is_wanted, Locator(self.setting.root, Header()))
-        replay(self.options, self.setting, moment, scout.watch)
-        if scout.layer is None:
+        finder = LayerFinder(is_wanted, Locator(self.context.root, Header()))
+        replay(self.options, self.context, moment, finder.watch)
+        if finder.layer is None:
             return False
-        code = getattr(scout.layer.forward, "__code__", None)
+        code = getattr(finder.layer.forward, "__code__", None)
         lines = [Line(code.co_filename, code.co_firstlineno)] if code else []
-        if scout.caller:
-            lines.insert(0 if scout.layer.is_stock else len(lines), self._line(scout.caller))
-        return any(self._stop_on(line, scout.layer.paths[0], moment, why) for line in lines)
+        if finder.caller:
+            lines.insert(0 if finder.layer.is_stock else len(lines), self._line(finder.caller))
+        return any(self._stop_on(line, finder.layer.paths[0], moment, why) for line in lines)
 
     def _stop_on(self, line: Line, path: str, moment: Moment, why: str) -> bool:
         """One line may serve many layers. A first replay finds out which pass is this layer's."""
@@ -202,7 +206,7 @@ class Debugger:
         message = f"Stopping for {layer_name(path)} {when}" + (f": {why}" if why else "")
         passes = Passes(line, path, lambda: self.announce(message))
         try:
-            replay(self.options, self.setting, moment, passes.watch)
+            replay(self.options, self.context, moment, passes.watch)
         except BdbQuit:
             return True
         except Exception:
@@ -211,12 +215,12 @@ class Debugger:
         if not passes.has_stopped and passes.nearest is not None:
             passes.aim()
             with suppress(BdbQuit):
-                replay(self.options, self.setting, moment, passes.watch)
+                replay(self.options, self.context, moment, passes.watch)
         return passes.has_stopped
 
     def _line(self, location: str) -> Line:
         file, _, number = location.rpartition(":")
-        return Line(str(self.setting.root / file), int(number) if number.isdecimal() else 0)
+        return Line(str(self.context.root / file), int(number) if number.isdecimal() else 0)
 
 
 def _require_repeatable(options: Options, header: Header) -> None:

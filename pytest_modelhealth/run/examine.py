@@ -34,19 +34,19 @@ def examine(model: Any = None, **options: Any) -> Health:
     It takes the marker's options. Findings do not raise: call `assert_healthy()` on the result.
     """
     __tracebackhide__ = True
-    setting = RunContext(current_hooks())
-    resolved = resolve([{"model": model, **options}], setting)
+    context = RunContext(current_hooks())
+    resolved = resolve([{"model": model, **options}], context)
     warn_of_missing_device(resolved)
-    return run(resolved, setting)
+    return run(resolved, context)
 
 
-def resolve(levels: Sequence[Mapping[str, Any]], setting: RunContext) -> Options:
+def resolve(levels: Sequence[Mapping[str, Any]], context: RunContext) -> Options:
     """Check and merge the options of each mark or call, from the weakest, and load any config."""
     __tracebackhide__ = True
     for level in levels:
         refuse_unused(level)
     given = {k: v for k, v in merged(*levels).items() if k != "model" or v is not None}
-    options = Options(**merged(setting.defaults, given))
+    options = Options(**merged(context.defaults, given))
     if options.model is None and options.train is None:
         raise ModelHealthError(
             "There is no model to examine. Pass model= or train=, define a modelhealth_model "
@@ -58,17 +58,17 @@ def resolve(levels: Sequence[Mapping[str, Any]], setting: RunContext) -> Options
             overrides=options.overrides,
             component=options.component,
             user_dir=options.user_dir,
-            root=setting.root,
-            hook=setting.hook.relay,
+            root=context.root,
+            hook=context.hook.relay,
         )
-        options = Options(**merged(setting.defaults, loaded, given, {"model": loaded["model"]}))
+        options = Options(**merged(context.defaults, loaded, given, {"model": loaded["model"]}))
     elif options.overrides and options.train is None:
         raise ModelHealthError(
             "overrides change the keys of a config, and this model is not given as one. "
             "Pass a config path or mapping as model=, or drop overrides."
         )
     check_functions(options)
-    if setting.missing_device != "cpu" and not is_available(options.device):
+    if context.missing_device != "cpu" and not is_available(options.device):
         raise MissingDeviceError(f"The device {options.device!r} is not available on this machine.")
     return options
 
@@ -80,24 +80,24 @@ def warn_of_missing_device(options: Options) -> None:
         warnings.warn(message, stacklevel=3)
 
 
-def run(options: Options, setting: RunContext) -> Health:
+def run(options: Options, context: RunContext) -> Health:
     __tracebackhide__ = True
-    setting = setting.reviewed_by(partial(_listing_unused, options))
+    context = context.reviewed_by(partial(_listing_unused, options))
     if options.train is None:
-        health = _run_steps(options, setting)
+        health = _run_steps(options, context)
     else:
         from pytest_modelhealth.run.training import run_training
 
-        health = run_training(options, setting)
+        health = run_training(options, context)
     _warn_of_untested_promises(options, health)
     return health
 
 
-def repeat(options: Options, setting: RunContext, callbacks: Callbacks) -> Record:
+def repeat(options: Options, context: RunContext, callbacks: Callbacks) -> Record:
     """Train again, with the user's callbacks and then these, but with no checks or probes."""
     __tracebackhide__ = True
     options = replace(options, checks=(), watch=(), keep=None)
-    return run(options, setting.repeated().followed_by(callbacks))._record
+    return run(options, context.repeated().followed_by(callbacks))._record
 
 
 def _listing_unused(options: Options, dump: DumpAnalyzer, verdict: Verdict) -> Verdict:
@@ -115,10 +115,10 @@ def _warn_of_untested_promises(options: Options, health: Health) -> None:
             warnings.warn(f"{promise} was not tested: {health.skipped[kind]}.", stacklevel=1)
 
 
-def _run_steps(options: Options, setting: RunContext) -> Health:
+def _run_steps(options: Options, context: RunContext) -> Health:
     __tracebackhide__ = True
-    hook, relay = setting.hook, setting.hook.relay
-    with prepared(options, setting.root) as device:
+    hook, relay = context.hook, context.hook.relay
+    with prepared(options, context.root) as device:
         borrowed = relay.pytest_modelhealth_backend(model=options.model) is not None
         model = options.model if borrowed else _build(options.model)
         backend = relay.pytest_modelhealth_backend(model=model)
@@ -128,12 +128,13 @@ def _run_steps(options: Options, setting: RunContext) -> Health:
                 "It must return a torch.nn.Module or a Thinc model."
             )
         options = _with_own_options(model, options, relay)
-        record = open_record(options, setting.dump_to)
+        record = open_record(options, context.dump_to)
         record.header.run.device, record.header.run.reinitialised = device, not borrowed
         if not (borrowed and hook.is_repeat):  # an instance still has what this did the first time
             hook.run_start(model, options)
-        predict = backend(Job(model, options, record, hook, setting.root, borrowed))
-        close_record(record, options, saved=setting.dump_to is not None)
+        build = None if borrowed else options.model
+        predict = backend(Job(model, options, record, hook, context.root, borrowed, build))
+        close_record(record, options, saved=context.dump_to is not None)
     return conclude(DumpAnalyzer._of([record]), options, hook, predict)
 
 

@@ -80,11 +80,11 @@ class Gate:
         baseline: Baseline,
         record: Record,
         options: Options,
-        setting: RunContext,
+        context: RunContext,
         style: Style,
     ) -> None:
         self._baseline, self._record, self._options = baseline, record, options
-        self._setting, self._style = setting, style
+        self._run_context, self._style = context, style
         allows = [allow for allow in options.allow if allow.kind in GATE_KINDS]
         self._waivers = describe_waivers(allows, record.header)
         self._on_rerun: Callable[[int], None] = lambda seed: None
@@ -246,7 +246,7 @@ class Gate:
         self._on_rerun(seed)
         options = replace(self._options, seed=seed)
         try:
-            record = repeat(options, self._setting, callbacks or Callbacks())
+            record = repeat(options, self._run_context, callbacks or Callbacks())
             return replace(profile_of(record), seed=seed)
         except Exception as error:
             note = f"Raised in the gate's run under seed {seed}. Try --modelhealth-seed={seed}."

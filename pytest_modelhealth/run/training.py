@@ -27,22 +27,22 @@ from pytest_modelhealth.spec.options import Options
 starts_user_code(__file__)
 
 
-def run_training(options: Options, setting: RunContext) -> Health:
+def run_training(options: Options, context: RunContext) -> Health:
     __tracebackhide__ = True
     if not callable(options.train):
-        return run_command(options, setting)
+        return run_command(options, context)
     check_training(options.train)
-    return sandboxed(partial(_run_function, options), setting)
+    return sandboxed(partial(_run_function, options), context)
 
 
-def _run_function(options: Options, setting: RunContext, sandbox: Sandbox) -> Callable[[], Health]:
+def _run_function(options: Options, context: RunContext, sandbox: Sandbox) -> Callable[[], Health]:
     __tracebackhide__ = True
     if not isinstance(options.model, nn.Module):
         options = replace(options, model=None)
     alarm = Alarm()
-    stopper = Stopper(options, setting.root, setting.dump_to, setting.hook, alarm.reset)
-    recording = Recording(stopper, setting.hook)
-    with prepared(options, setting.root):
+    stopper = Stopper(options, context.root, context.dump_to, context.hook, alarm.reset)
+    recording = Recording(stopper, context.hook)
+    with prepared(options, context.root):
         try:
             with sandbox.this_process(), recording, alarm, _StaysStopped(stopper):
                 _call(options.train)

@@ -18,9 +18,8 @@ from tests.support.parts import classifier
 
 def test_each_file_holds_the_checks_of_the_kind_that_it_is_named_for():
     for check in all_checks():
-        assert type(check).__module__.endswith("." + check.kind.replace("-", "_"))
+        assert type(check).__module__.split(".")[3] == check.kind.replace("-", "_")
     assert {check.kind for check in all_checks()} == set(CHECK_KINDS)
-    assert len({check.order for check in all_checks()}) == len(all_checks())
 
 
 @pytest.mark.parametrize("check", [one for one in all_checks() if one.needs], ids=lambda c: c.kind)

@@ -23,8 +23,9 @@ from pytest_modelhealth.dump.statistics import measure_array
 from pytest_modelhealth.report.tensorboard import write_tensorboard
 from tests.support.convnet import ConvNet, train
 from tests.support.dumps import analyzer
+from tests.support.paths import ROOT
 
-SAMPLE = Path(__file__).parents[1] / "samples" / "dump-v1"
+SAMPLE = ROOT / "tests" / "samples" / "dump-v1"
 PARAMETERS = r"\.(weight|bias)$"
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
 

@@ -1,6 +1,5 @@
 import json
 import re
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -13,8 +12,9 @@ from pytest_modelhealth.gate.baseline import read_baseline, write_baseline
 from pytest_modelhealth.gate.comparison import Comparison
 from pytest_modelhealth.gate.judgement import judge
 from tests.support.gated import Project
+from tests.support.paths import ROOT
 
-SAMPLE = Path(__file__).parents[1] / "samples/baseline-v1.json"
+SAMPLE = ROOT / "tests" / "samples/baseline-v1.json"
 TEXT = SAMPLE.read_text()
 
 

@@ -1,12 +1,12 @@
 import linecache
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 from pytest_modelhealth.gate.folders import presence
 from tests.support.gated import Project
+from tests.support.paths import ROOT
 
 TWO = "def test_kept(): ...\ndef test_gone(): ..."
 
@@ -161,7 +161,7 @@ def test_two_workers_give_what_one_process_does(project):
 
 
 def test_the_examples_committed_baseline_matches_and_blocks_a_lost_residual(pytester):
-    shutil.copytree(Path(__file__).parents[2] / "examples/gated", pytester.path, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples/gated", pytester.path, dirs_exist_ok=True)
     pytester.runpytest("--modelhealth").stdout.fnmatch_lines(["*Gate: passed*"])
     model = pytester.path / "language_model.py"
     model.write_text(model.read_text().replace("return x + self.mlp", "return self.mlp"))

@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import re
-from pathlib import Path
 
 import pytest
 
@@ -13,8 +12,9 @@ from pytest_modelhealth.checks import KINDS
 from pytest_modelhealth.cli import main
 from pytest_modelhealth.plugin.marker import MarkOptions
 from pytest_modelhealth.spec.options import NAMES
+from tests.support.paths import ROOT
 
-DOCS = Path(__file__).parents[2] / "docs"
+DOCS = ROOT / "docs"
 REFERENCE = (DOCS / "reference.md").read_text(encoding="utf-8")
 
 SIGNATURES = {

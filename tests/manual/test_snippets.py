@@ -1,11 +1,11 @@
 """The manual's Python runs as it stands, and its links and sample output are real."""
 
 import re
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS = {"thinc": "thinc", "model_type": "transformers"}
 

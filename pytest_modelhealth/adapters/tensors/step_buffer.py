@@ -27,7 +27,7 @@ class Owner(Protocol):
     keep: bool
 
 
-class Ledger:
+class StepBuffer:
     """Pairs tensor ids with the meter's rows. Repeated entries for one tensor are pooled."""
 
     def __init__(self, header: Header) -> None:

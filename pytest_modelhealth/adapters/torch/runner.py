@@ -151,7 +151,7 @@ class Runner:
         write_facts(header, Definitions, Definitions(**places))
         if any("large" in recipe.edges for recipe in recipes_in(self._options.inputs)):
             write_facts(header, LargeInputs, LargeInputs())
-        self.prober = Prober(self.recorder, input_spec, objective.autocast)
+        self.prober = Prober(self.recorder, input_spec, objective.autocast, job.build)
 
     def train(self) -> None:
         __tracebackhide__ = True

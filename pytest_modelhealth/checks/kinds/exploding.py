@@ -47,6 +47,8 @@ class Exploding(ScaleCheck):
                 yield finding
 
     def explains(self, pair: Pair) -> bool:
+        if pair.cause.layer == "optimizer":
+            return pair.effect_is(*OF_TRAINING) or pair.breaks_later
         if pair.effect_is(*OF_UNITS):
             sizes = (size_of(pair.run, pair.effect.layer, role) for role in ("input", "output"))
             return pair.is_near or (pair.is_after and max(sizes) > LARGE)

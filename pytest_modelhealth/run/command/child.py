@@ -16,7 +16,7 @@ from pytest_modelhealth.adapters.devices import reseed
 from pytest_modelhealth.adapters.torch.loops import ranks
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.run import timeout
-from pytest_modelhealth.run.command.exchange import ChildFolder, Outcome, Training
+from pytest_modelhealth.run.command.child_folder import ChildFolder, Outcome, Training
 from pytest_modelhealth.run.following import Stopper, StopTraining
 from pytest_modelhealth.run.sandbox.processes import ancestors, note_group
 
@@ -24,22 +24,22 @@ _UNSEEN = "what the command does after this training was not run, a further trai
 
 
 def start(folder: str) -> None:
-    exchange = ChildFolder(Path(folder))
-    child = _Child(exchange)
+    child_folder = ChildFolder(Path(folder))
+    child = _Child(child_folder)
     # Ranks that drew equal batches would hide that their gradients are not averaged.
     seed = child.options.seed + ranks.place()[0]
     reseed(seed)
     torch.manual_seed(seed)  # also for an accelerator that starts later
-    exchange.note_progress()
+    child_folder.note_progress()
     child.start()
     atexit.register(child.at_exit)
 
 
 class _Child(Stopper):
-    def __init__(self, exchange: ChildFolder) -> None:
-        order = exchange.read_config()
-        super().__init__(order.options, order.root, None, on_step=exchange.note_progress)
-        self._exchange, self._order = exchange, order
+    def __init__(self, child_folder: ChildFolder) -> None:
+        order = child_folder.read_config()
+        super().__init__(order.options, order.root, None, on_step=child_folder.note_progress)
+        self._child_folder, self._order = child_folder, order
         self._training: Training | None = None
         self._has_no_model = False
         self._owner: int | None = None  # the process that holds this rank's part: not a fork of it
@@ -90,13 +90,13 @@ class _Child(Stopper):
             raised=raised,
             is_explained=self.explains_errors,
         )
-        self._exchange.write_outcome(outcome, self._training)
+        self._child_folder.write_outcome(outcome, self._training)
 
     def _join(self, rank: int, world_size: int) -> str | None:
         if self._has_no_model:
             return None
-        self._training, self._owner = self._exchange.join(rank, world_size), os.getpid()
+        self._training, self._owner = self._child_folder.join(rank, world_size), os.getpid()
         self.folder = self._training.dump(self._order.dump)
         if sys.platform != "win32":
-            note_group(self._exchange.folder, os.getpgrp())
+            note_group(self._child_folder.folder, os.getpgrp())
         return self._training.run_id

@@ -14,7 +14,7 @@ from pytest_modelhealth.dump.disk.folder import read_manifest
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.redaction import redact
 from pytest_modelhealth.run import timeout
-from pytest_modelhealth.run.command.exchange import ChildFolder, Outcome
+from pytest_modelhealth.run.command.child_folder import ChildFolder, Outcome
 
 _TAIL_BYTES, _TAIL_LINES, _LINE_LENGTH = 2**16, 40, 300
 _NAMED_RANKS = 4
@@ -26,12 +26,12 @@ _OUR_FRAMES = re.compile(
 _FIRST_TO_FAIL = re.compile(r"first observed failure.*?\brank\s*:\s*(\d+)", re.DOTALL)  # torchrun
 
 
-def problem(exchange: ChildFolder, status: int | None, silent_for: float | None) -> str | None:
+def problem(child_folder: ChildFolder, status: int | None, silent_for: float | None) -> str | None:
     """None if the dump can be judged. `silent_for` is the time limit, if that ran out."""
-    outcomes = exchange.outcomes()
+    outcomes = child_folder.outcomes()
     has_all = bool(outcomes) and len(outcomes) >= outcomes[0].world_size
     no_step = next((one.no_step for one in outcomes if one.no_step), None)
-    if exchange.is_settled() or (has_all and any(one.is_explained for one in outcomes)):
+    if child_folder.is_settled() or (has_all and any(one.is_explained for one in outcomes)):
         return no_step
     if silent_for is not None:
         return (
@@ -40,14 +40,14 @@ def problem(exchange: ChildFolder, status: int | None, silent_for: float | None)
         )
     if status:
         crash = f"The command {_ending(status)} before it had made its steps."
-        return " ".join([crash, *_by_rank(exchange, outcomes)])
-    if no_step or (has_all and exchange.trainings()):
+        return " ".join([crash, *_by_rank(child_folder, outcomes)])
+    if no_step or (has_all and child_folder.trainings()):
         return no_step
-    if exchange.trainings():
+    if child_folder.trainings():
         return " ".join(
-            ["A process of the command died as it trained.", *_by_rank(exchange, outcomes)]
+            ["A process of the command died as it trained.", *_by_rank(child_folder, outcomes)]
         )
-    if exchange.progress() is None:
+    if child_folder.progress() is None:
         return (
             "No optimizer step was recorded: the command ended, and no Python in it imported "
             "torch. The recorder is loaded through PYTHONPATH, so python -I, -E or -S, a container "
@@ -62,10 +62,10 @@ def _ending(status: int) -> str:
     return f"failed with exit status {status}"
 
 
-def _by_rank(exchange: ChildFolder, outcomes: list[Outcome]) -> list[str]:
+def _by_rank(child_folder: ChildFolder, outcomes: list[Outcome]) -> list[str]:
     """When a rank dies the others fail too, and only the launcher knows which went first."""
     raised = [one for one in outcomes if one.raised][:_NAMED_RANKS]
-    first = _FIRST_TO_FAIL.search(_tail(exchange.output))
+    first = _FIRST_TO_FAIL.search(_tail(child_folder.output))
     if first:
         raised = [one for one in outcomes if one.raised and one.rank == int(first[1])]
         if not raised:
@@ -77,9 +77,9 @@ def _by_rank(exchange: ChildFolder, outcomes: list[Outcome]) -> list[str]:
     ]
 
 
-def remains(exchange: ChildFolder, wanted: Path | None) -> str:
+def remains(child_folder: ChildFolder, wanted: Path | None) -> str:
     """Where the finished steps are. Those of a distributed run are worth keeping unasked."""
-    training = exchange.last_training()
+    training = child_folder.last_training()
     if training is None:
         return ""
     folder = training.dump(wanted)

@@ -22,7 +22,7 @@ from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.redaction import redact
 from pytest_modelhealth.run import timeout
 from pytest_modelhealth.run.command import failures
-from pytest_modelhealth.run.command.exchange import ChildConfig, ChildFolder, Training
+from pytest_modelhealth.run.command.child_folder import ChildConfig, ChildFolder, Training
 from pytest_modelhealth.run.context import RunContext
 from pytest_modelhealth.run.judging import conclude, judge
 from pytest_modelhealth.run.sandbox.lifetime import Sandbox
@@ -40,15 +40,15 @@ _SECONDS_TO_UNWIND = 10.0  # for the program's own `finally` clauses, once it is
 @contextmanager
 def started(
     command: Command,
-    exchange: ChildFolder,
+    child_folder: ChildFolder,
     root: Path,
     paths: Sequence[Path],
     supervisor: Supervisor,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """A string goes to the shell. `paths` are added to the command's import path."""
-    environment = _environment(exchange, [_inject(exchange.folder / "site"), *paths])
+    environment = _environment(child_folder, [_inject(child_folder.folder / "site"), *paths])
     try:
-        with exchange.output.open("wb") as output:
+        with child_folder.output.open("wb") as output:
             process: subprocess.Popen[Any] = supervisor.start(
                 subprocess.Popen,
                 command,
@@ -67,11 +67,11 @@ def started(
             "as in: python train.py --tiny"
         ) from None
     try:
-        note_group(exchange.folder, process.pid)
+        note_group(child_folder.folder, process.pid)
         yield process
     finally:
         # Once a model is trained, no handler of the command's may save or publish it.
-        end_processes(exchange.folder, ask_first=not exchange.trainings())
+        end_processes(child_folder.folder, ask_first=not child_folder.trainings())
         process.wait()
 
 
@@ -87,7 +87,7 @@ def _inject(site: Path) -> Path:
     return site
 
 
-def _environment(exchange: ChildFolder, paths: Sequence[Path]) -> dict[str, str]:
+def _environment(child_folder: ChildFolder, paths: Sequence[Path]) -> dict[str, str]:
     environment = dict(os.environ)
     inherited = environment.get("PYTHONPATH")
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*map(str, paths), inherited]))
@@ -97,47 +97,47 @@ def _environment(exchange: ChildFolder, paths: Sequence[Path]) -> dict[str, str]
     environment["PATH"] = os.pathsep.join(reversed(search) if active else search)
     environment["PYTHONUNBUFFERED"] = "1"
     environment["SPT_NOENV"] = "1"  # or setproctitle would write over the mark
-    environment[MARK] = exchange.folder.name
+    environment[MARK] = child_folder.folder.name
     return environment
 
 
-def run_command(options: Options, setting: RunContext) -> Health:
+def run_command(options: Options, context: RunContext) -> Health:
     __tracebackhide__ = True
-    return sandboxed(partial(_run, options), setting)
+    return sandboxed(partial(_run, options), context)
 
 
-def _run(options: Options, setting: RunContext, sandbox: Sandbox) -> Callable[[], Health]:
+def _run(options: Options, context: RunContext, sandbox: Sandbox) -> Callable[[], Health]:
     __tracebackhide__ = True
     command, root, limit = _command(options.train), sandbox.root, timeout.time_limit()
     paths = [] if options.user_dir is None else [existing_folder(options.user_dir, root)]
-    exchange, wanted = ChildFolder(sandbox.scratch), sandbox.dump
-    exchange.write_config(ChildConfig(options, root, wanted, os.getpid()))
+    child_folder, wanted = ChildFolder(sandbox.scratch), sandbox.dump
+    child_folder.write_config(ChildConfig(options, root, wanted, os.getpid()))
     shown = command if isinstance(command, str) else shlex.join(command)
-    with started(command, exchange, root, paths, sandbox.supervisor) as process:
-        has_hung = not _follow(process, exchange, limit)
-        status, output = process.poll(), failures.end_of(exchange.output, shown)
+    with started(command, child_folder, root, paths, sandbox.supervisor) as process:
+        has_hung = not _follow(process, child_folder, limit)
+        status, output = process.poll(), failures.end_of(child_folder.output, shown)
     sandbox.journal.remove_temporary()
-    if refusal := next((one.refusal for one in exchange.outcomes() if one.refusal), None):
+    if refusal := next((one.refusal for one in child_folder.outcomes() if one.refusal), None):
         raise ModelHealthError(redact(refusal, shown))
-    problem = failures.problem(exchange, status, limit if has_hung else None)
-    last = exchange.last_training()
+    problem = failures.problem(child_folder, status, limit if has_hung else None)
+    last = child_folder.last_training()
     if problem or last is None:
-        lines = [redact(problem or "", shown), failures.remains(exchange, wanted)]
+        lines = [redact(problem or "", shown), failures.remains(child_folder, wanted)]
         raise ModelHealthError("\n".join(filter(None, [*lines, f"$ {redact(shown)}", output])))
-    others = [one for one in exchange.trainings() if one != last]
-    chosen = next((one for one in others if _has_findings(one, wanted, options, setting)), last)
+    others = [one for one in child_folder.trainings() if one != last]
+    chosen = next((one for one in others if _has_findings(one, wanted, options, context)), last)
     if others:
         message = f"the command trained {len(others) + 1} times; this is number {chosen.number + 1}"
-        setting = with_notes(setting, lambda: [Finding("trainings", message=message, level="note")])
-    return partial(conclude, _keep(chosen, wanted), options, setting.hook)
+        context = with_notes(context, lambda: [Finding("trainings", message=message, level="note")])
+    return partial(conclude, _keep(chosen, wanted), options, context.hook)
 
 
 def _has_findings(
-    training: Training, wanted: Path | None, options: Options, setting: RunContext
+    training: Training, wanted: Path | None, options: Options, context: RunContext
 ) -> bool:
     with suppress(ModelHealthError):  # it may have made no step
         dump = DumpAnalyzer(training.dump(wanted))
-        return bool(training.outcomes() and judge(dump, setting.hook, options.watch).findings)
+        return bool(training.outcomes() and judge(dump, context.hook, options.watch).findings)
     return False
 
 
@@ -168,19 +168,19 @@ def _command(train: object) -> Command:
     return [sys.executable, *command] if command[0].endswith(".py") else command
 
 
-def _follow(process: subprocess.Popen[bytes], exchange: ChildFolder, limit: float) -> bool:
+def _follow(process: subprocess.Popen[bytes], child_folder: ChildFolder, limit: float) -> bool:
     """Wait for as long as steps keep coming. False if they stop before the command is done."""
 
     def is_over() -> bool:
-        return process.poll() is not None or exchange.is_settled()
+        return process.poll() is not None or child_folder.is_settled()
 
     def has_unwound() -> bool:
-        pids = [pid for one in exchange.trainings() for pid in one.pids()]
+        pids = [pid for one in child_folder.trainings() for pid in one.pids()]
         return process.poll() is not None or (bool(pids) and not any(map(is_alive, pids)))
 
     while not is_over():
-        seen = exchange.progress()
-        if not timeout.wait_until(lambda: is_over() or exchange.progress() != seen, limit):  # noqa: B023
+        seen = child_folder.progress()
+        if not timeout.wait_until(lambda: is_over() or child_folder.progress() != seen, limit):  # noqa: B023
             return False
     timeout.wait_until(has_unwound, _SECONDS_TO_UNWIND)
     return True

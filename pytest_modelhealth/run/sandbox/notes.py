@@ -17,14 +17,14 @@ _MOST_NAMED = 10
 
 
 def sandboxed(
-    train: Callable[[RunContext, Sandbox], Callable[[], Health]], setting: RunContext
+    train: Callable[[RunContext, Sandbox], Callable[[], Health]], context: RunContext
 ) -> Health:
     """`train` returns the judging, which comes last, as the gate runs the code again in it."""
     __tracebackhide__ = True
-    sandbox = Sandbox(setting.root, setting.dump_to)
+    sandbox = Sandbox(context.root, context.dump_to)
     try:
         with sandbox:
-            conclude = train(with_notes(setting, lambda: _notes(sandbox)), sandbox)
+            conclude = train(with_notes(context, lambda: _notes(sandbox)), sandbox)
         return conclude()
     except Exception as error:
         for note in _notes(sandbox):
@@ -35,8 +35,8 @@ def sandboxed(
         raise
 
 
-def with_notes(setting: RunContext, notes: Callable[[], list[Finding]]) -> RunContext:
-    return setting.reviewed_by(
+def with_notes(context: RunContext, notes: Callable[[], list[Finding]]) -> RunContext:
+    return context.reviewed_by(
         lambda _, verdict: replace(verdict, notes=(*verdict.notes, *notes()))
     )
 

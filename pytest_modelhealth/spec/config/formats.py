@@ -12,13 +12,9 @@ from typing import Any
 import yaml
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.tree import Unclear, check_size
+from pytest_modelhealth.spec.config.tree import MAX_DEPTH, MAX_VALUES, TOO_DEEP, Unclear, check_size
 
 MAX_BYTES = 4 * 2**20
-MAX_DEPTH = 64
-MAX_VALUES = 200_000
-
-TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep, which is the limit."
 
 _CAUSES = (
     (r"[=:]\s*[-+]?\d+,\d", "A number takes a decimal point, not a comma."),

@@ -6,7 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.spec.config.formats import MAX_DEPTH, MAX_VALUES, TOO_DEEP
+
+MAX_DEPTH = 64
+MAX_VALUES = 200_000
+TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep, which is the limit."
 
 
 class Unclear(str):

@@ -57,9 +57,10 @@ class Prober:
         recorder: Recorder,
         input_spec: InputSpec,
         autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        build: Callable[[], torch.nn.Module] | None = None,
     ) -> None:
         self._recorder = recorder
-        self._subject = Subject(recorder.layout, input_spec, autocast)
+        self._subject = Subject(recorder.layout, input_spec, autocast, build)
         self._layout = recorder.layout
         self.is_active = self._subject.header.run.checks != []
         self._watcher: Watcher | None = None

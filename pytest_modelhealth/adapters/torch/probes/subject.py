@@ -57,11 +57,13 @@ class Subject(ProbeLog):
         layout: Layout,
         input_spec: InputSpec,
         autocast: Callable[[], AbstractContextManager[Any]],
+        build: Callable[[], nn.Module] | None = None,
     ) -> None:
         super().__init__(layout.header)
         self.layout = layout
         self.input_spec = input_spec
         self.autocast = autocast
+        self.build = build  # makes a fresh model
 
     def require_whole(self) -> None:
         if self.layout.is_sharded:

@@ -1,14 +1,14 @@
 import shutil
 from functools import cache
-from pathlib import Path
 
 import pytest
 import spacy
 from spacy.cli.init_config import init_config
 
 from pytest_modelhealth import ModelHealthError, examine
+from tests.support.paths import ROOT
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "stacks" / "spacy"
+EXAMPLE = ROOT / "examples" / "stacks" / "spacy"
 ENCODE = "components.tok2vec.model.encode"
 SMALL = {f"{ENCODE}.width": 16, f"{ENCODE}.depth": 2}
 COMPONENTS = [

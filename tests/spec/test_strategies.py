@@ -1,5 +1,4 @@
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +8,9 @@ from torch import nn
 
 from pytest_modelhealth import ModelHealthError, examine, strategies, synthetic
 from pytest_modelhealth.adapters.torch.trees import tensors_in
+from tests.support.paths import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples" / "search"
+EXAMPLES = ROOT / "examples" / "search"
 LINEAR = {"model": {"_target_": "torch.nn.Linear", "in_features": 3, "out_features": 2}}
 PADDED = synthetic.tokens(4, 9, vocab=50, padding=True, labels="next")
 

@@ -13,8 +13,7 @@ import torch
 
 from pytest_modelhealth.adapters import kernel
 from tests.support.metering import assert_describes, measured, needs_kernel
-
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT
 
 
 @needs_kernel

@@ -2,15 +2,15 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
 
 from pytest_modelhealth.cli import main
 from tests.support import buggy
+from tests.support.paths import ROOT
 
-STACKS = Path(__file__).parents[2] / "examples" / "stacks"
+STACKS = ROOT / "examples" / "stacks"
 
 
 @pytest.fixture

@@ -1,12 +1,12 @@
 import re
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.support import project
+from tests.support.paths import ROOT
 
-DOCS = Path(__file__).parents[2] / "docs" / "extending.md"
+DOCS = ROOT / "docs" / "extending.md"
 LOGGER = """
 def log(*words):
     with open("events.txt", "a") as file:

@@ -1,8 +1,8 @@
-from pathlib import Path
-
 import pytest
 
-STACKS = Path(__file__).parents[2] / "examples" / "stacks"
+from tests.support.paths import ROOT
+
+STACKS = ROOT / "examples" / "stacks"
 
 
 @pytest.mark.parametrize(
