@@ -22,6 +22,7 @@ from torch.optim.optimizer import (
 from pytest_modelhealth.adapters.torch.intercept import unpatched
 from pytest_modelhealth.adapters.torch.layout import Layout
 from pytest_modelhealth.adapters.torch.loops.discovery import variables
+from pytest_modelhealth.adapters.torch.loops.observer import Observers
 from pytest_modelhealth.adapters.torch.loops.optimizers import Optimizers, Rewind, StepDetector
 from pytest_modelhealth.adapters.torch.loops.patching import (
     CompiledRegions,
@@ -85,8 +86,8 @@ def probing(layout: Layout) -> Iterator[None]:
 class TrainingHooks:
     """Some steps can only be told after they are made: in compiled code, or inside backward."""
 
-    def __init__(self, events: Events) -> None:
-        self._events = events
+    def __init__(self, events: Events, observers: Observers) -> None:
+        self._events, self._observers = events, observers
         self._installed, self._patches = ExitStack(), ExitStack()
         self._regions = CompiledRegions(self._compiled)
         self._is_installed = self._knows_compiler = False
@@ -126,6 +127,8 @@ class TrainingHooks:
         for cls in family(GradScaler):
             self._patch_scaler(cls)
         enter(replaced(GradScaler, "__init_subclass__", classmethod(self._patch_scaler)))
+        for patch in self._observers.patches():
+            enter(patch)
 
     def _patch_scaler(self, cls: type) -> None:
         for name, hook in (("scale", self._hook_scale), ("step", self._hook_scaled_step)):

@@ -18,6 +18,7 @@ from pytest_modelhealth.adapters.tensors.unpacking import local
 from pytest_modelhealth.adapters.torch.layout import Layout, unwrapped
 from pytest_modelhealth.adapters.torch.loops import discovery
 from pytest_modelhealth.adapters.torch.loops.discovery import parameter_ids
+from pytest_modelhealth.adapters.torch.loops.observer import Event
 from pytest_modelhealth.adapters.torch.loops.optimizers import OptimizerInfo, Optimizers
 from pytest_modelhealth.adapters.torch.loops.patching import is_compiled_wrapper
 from pytest_modelhealth.adapters.torch.loops.recorded import WAITING, RecordedModel
@@ -102,13 +103,14 @@ class Models:
         root: Path,
         open_record: Callable[[], Record],
         before_pass: Callable[[], bool],
+        observe: Callable[[Event], None],
     ) -> None:
         self.recorded: list[RecordedModel] = []
         self.passed_over: dict[str, str] = {}  # what `component` did not pick: name -> class
         self.unoptimized = UnoptimizedModules()
         self._given = given_models(options.model)
         self._options, self._optimizers, self._root = options, optimizers, root
-        self._open_record, self._before_pass = open_record, before_pass
+        self._open_record, self._before_pass, self._observe = open_record, before_pass, observe
         self._older = WeakValueDictionary(
             {id(one): one for one in discovery.live_modules()} if callable(options.train) else {}
         )
@@ -250,7 +252,8 @@ class Models:
             if self._options.keep:
                 require_match(layouts[0].header, self._options.keep)
         new = [
-            RecordedModel(layout, record, self._options, self._before_pass) for layout in layouts
+            RecordedModel(layout, record, self._options, self._before_pass, self._observe)
+            for layout in layouts
         ]
         self.recorded += new
         self.assign()

@@ -19,6 +19,7 @@ from pytest_modelhealth.adapters.torch.capture.recorder import Recorder
 from pytest_modelhealth.adapters.torch.intercept import announcing_forward, listening
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout, Weight, unwrapped
 from pytest_modelhealth.adapters.torch.loops.hooks import Roots, probing
+from pytest_modelhealth.adapters.torch.loops.observer import Event, OuterCall
 from pytest_modelhealth.adapters.torch.loops.optimizers import OptimizerInfo, holds_a_gradient
 from pytest_modelhealth.adapters.torch.loops.patching import (
     is_compiled,
@@ -61,7 +62,12 @@ class RecordedModel:
     """`before_pass` is told of each training call, and answers whether all models were reset."""
 
     def __init__(
-        self, layout: Layout, record: Record, options: Options, before_pass: Callable[[], bool]
+        self,
+        layout: Layout,
+        record: Record,
+        options: Options,
+        before_pass: Callable[[], bool],
+        observe: Callable[[Event], None],
     ) -> None:
         self.layout = layout
         self.recorder = Recorder(layout, record, options.keep)
@@ -78,7 +84,7 @@ class RecordedModel:
         self.was_recorded = False
         self.cleared: dict[int, str | None] = {}  # optimizers that never met a gradient, and where
         self._seen_updating: set[int] = set()
-        self._before_pass = before_pass
+        self._before_pass, self._observe = before_pass, observe
         self._trainable = set(layout.trainable())
         self._autocast: Autocast | None = None
         self._listening: ExitStack | None = None
@@ -267,14 +273,19 @@ class RecordedModel:
             if is_training and (self._before_pass() or self._prepare(module)):
                 return nn.Module.__call__(module, *args, **kwargs)  # through the new listeners
             run = partial(call if self._eager_steps else recorded, module)
+            outer = OuterCall(self, layer, args, kwargs, is_training)
+            self._observe(lambda one: one.call_begins(outer))
             self.is_inside = True
             try:
                 if is_training:
-                    return self._pass(run, layer, args, kwargs)
-                with self.passes.tape.paused():
-                    return run(*args, **kwargs)
+                    output = self._pass(run, layer, args, kwargs)
+                else:
+                    with self.passes.tape.paused():
+                        output = run(*args, **kwargs)
             finally:
                 self.is_inside = False
+            self._observe(lambda one: one.call_done(outer, output))
+            return output
 
         return gated_call
 

@@ -25,6 +25,7 @@ from pytest_modelhealth.adapters.torch.layout import Weight
 from pytest_modelhealth.adapters.torch.loops import discovery
 from pytest_modelhealth.adapters.torch.loops.hooks import Roots, TrainingHooks
 from pytest_modelhealth.adapters.torch.loops.models import Models
+from pytest_modelhealth.adapters.torch.loops.observer import Event, Loop, Observers
 from pytest_modelhealth.adapters.torch.loops.optimizers import (
     OptimizerInfo,
     Optimizers,
@@ -93,13 +94,17 @@ class Session:
         self.loss_sum = LossSum()
         self.optimizers = Optimizers()
         self.stale = StaleGradients()
-        self.models = Models(options, self.optimizers, root, self.record, self._before_pass)
+        self.models = Models(
+            options, self.optimizers, root, self.record, self._before_pass, self._observe
+        )
+        loop = Loop(self.models.recorded, self.optimizers, lambda: self.loss_sum.scaler)
+        self._observers = Observers(loop, options.checks)
         self.lead = 0  # the most steps that any optimizer has made
         self.overflows = 0
         self.prediction: Any = None
         self._options, self._steps, self._on_event = options, steps, on_event
         self._callbacks = callbacks or Callbacks()
-        self._hooks, self._searching = TrainingHooks(self), ExitStack()
+        self._hooks, self._searching = TrainingHooks(self, self._observers), ExitStack()
         self._is_in_event = False  # so a `finish` now cuts the program short
         self._rates: list[float] = []  # of the first optimizer's first steps
         self._updating: list[RecordedModel] = []
@@ -124,6 +129,8 @@ class Session:
             self._keep_broken_step()
         finally:
             self._unpatch()
+        if self.models.recorded:
+            self._observers.finish()
         predictions = []
         for one in self.models.recorded:
             one.recorder.weights.release()
@@ -175,6 +182,7 @@ class Session:
             self.stale.backward_begins()
             for one in self.models.recorded:
                 one.backward_begins(roots)
+        self._observe(lambda one: one.backward_begins([root for root, _ in roots]))
 
     def backward_done(self, roots: Roots) -> None:
         __tracebackhide__ = True
@@ -190,6 +198,7 @@ class Session:
             self.models.unoptimized.backward_done()
             for one in listeners:
                 one.backward_done(losses)
+        self._observe(lambda one: one.backward_done([root for root, _ in roots]))
         self._tell()
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -203,6 +212,7 @@ class Session:
             self._refresh()
             self._arm()
         self._updating = self._updated_by(info)
+        self._observe(lambda one: one.before_update(optimizer))
         if self._updating and info.steps in self._steps:
             self._has_trained = True
             run = self.record().header.run
@@ -217,6 +227,7 @@ class Session:
     def after_update(self, optimizer: Optimizer, *, overflowed: bool) -> None:
         __tracebackhide__ = True
         info, updated, self._updating = self.optimizers.info(optimizer), self._updating, []
+        self._observe(lambda one: one.after_update(optimizer, was_skipped=overflowed))
         if overflowed and may_retry(self.loss_sum.scale, self.loss_sum.loss):
             self.overflows += 1
             for one in updated:
@@ -245,6 +256,9 @@ class Session:
             if not index and step == len(self._rates) < 3:
                 self._rates.append(max(chunk.rates, default=0.0))
             self._callbacks.step_end(one.layout.model, step, chunk.loss)
+
+    def _observe(self, event: Event) -> None:
+        self._observers.tell(event)
 
     def _tell(self) -> None:
         __tracebackhide__ = True

@@ -1,0 +1,108 @@
+"""How a check follows a user's loop. Any subclass in a file of `observers/` is told of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pytest_modelhealth.adapters.torch.layout import Layer
+from pytest_modelhealth.adapters.torch.loops import observers
+from pytest_modelhealth.adapters.torch.loops.optimizers import Optimizers
+from pytest_modelhealth.adapters.torch.modes import unobserved
+from pytest_modelhealth.adapters.torch.probes.subject import Subject
+
+if TYPE_CHECKING:
+    from pytest_modelhealth.adapters.torch.loops.recorded import RecordedModel
+
+
+@dataclass(frozen=True, eq=False)
+class OuterCall:
+    """The program calls a recorded model, or one of its layers, in any mode."""
+
+    model: RecordedModel
+    layer: Layer
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    has_gradients: bool
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What the session knows. The list is live, and is not empty while an observer is told."""
+
+    models: list[RecordedModel]
+    optimizers: Optimizers
+    scaler: Callable[[], torch.amp.GradScaler | None]  # that of the latest backward pass
+
+    @property
+    def log(self) -> Subject:
+        return self.models[0].subject
+
+    def here(self) -> str | None:
+        """The user's line that is running."""
+        return self.models[0].layout.locator.here()
+
+
+class Observer:
+    """Events come only during recorded steps. An observer changes nothing, and draws no number."""
+
+    kinds: ClassVar[tuple[str, ...]]  # it runs if one is wanted, and they are skipped if it raises
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+
+    def patches(self) -> Iterable[AbstractContextManager[Any]]:
+        """Its own, for the whole session. They are taken off while compiled code runs."""
+        return ()
+
+    def call_begins(self, call: OuterCall) -> None: ...
+
+    def call_done(self, call: OuterCall, output: Any) -> None: ...
+
+    def backward_begins(self, roots: list[Tensor]) -> None: ...
+
+    def backward_done(self, roots: list[Tensor]) -> None: ...
+
+    def before_update(self, optimizer: Optimizer) -> None: ...
+
+    def after_update(self, optimizer: Optimizer, *, was_skipped: bool) -> None:
+        """A loss scaler skips a step whose gradients overflow."""
+
+    def finish(self) -> None:
+        """Write the facts to `loop.log`. Torch is unpatched, and the last probes are yet to run."""
+
+
+Event = Callable[[Observer], None]
+
+
+class Observers:
+    def __init__(self, loop: Loop, checks: Iterable[str] | None) -> None:
+        for module in iter_modules(observers.__path__):
+            import_module(f"{observers.__name__}.{module.name}")
+        classes = sorted(Observer.__subclasses__(), key=lambda cls: cls.__name__)
+        self._loop = loop
+        self._all = [cls(loop) for cls in classes if checks is None or {*checks} & {*cls.kinds}]
+
+    def patches(self) -> list[AbstractContextManager[Any]]:
+        return [patch for one in self._all for patch in one.patches()]
+
+    def tell(self, event: Event) -> None:
+        if any(one.is_listening for one in self._loop.models):
+            self._each(event)
+
+    def finish(self) -> None:
+        self._each(lambda one: one.finish())
+
+    def _each(self, event: Event) -> None:
+        with unobserved():
+            for one in self._all:
+                with self._loop.log.measuring(*one.kinds):
+                    event(one)

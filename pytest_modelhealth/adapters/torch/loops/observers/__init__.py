@@ -1,0 +1,1 @@
+"""What the checks of a training loop measure. Each `Observer` in a file here is run."""
