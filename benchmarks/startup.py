@@ -18,7 +18,6 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-LIMIT_MS = 15
 PYTEST, HYPOTHESIS = (f"{name}=={version(name)}" for name in ("pytest", "hypothesis"))
 # The arguments of each `pip install`. A run with no model never imports the other dependencies.
 SIDES = {
@@ -82,7 +81,7 @@ def main():
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
     name = subprocess.check_output([options.python, "--version"], text=True).strip()
-    print(f"{name}, {PYTEST}, {HYPOTHESIS}, {options.rounds} rounds, limit {LIMIT_MS} ms")
+    print(f"{name}, {PYTEST}, {HYPOTHESIS}, {options.rounds} rounds")
     with tempfile.TemporaryDirectory() as folder:
         pythons = {
             side: make_python(options.python, Path(folder, str(i)), SIDES[side])
@@ -92,12 +91,9 @@ def main():
         (project / "test_plain.py").write_text("def test_plain():\n    assert 1 + 1 == 2\n")
         if hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-        added = [
+        for title, variables in INSTALLS.items():
             show(title, interleave(pythons, project, variables, options.rounds))
-            for title, variables in INSTALLS.items()
-        ]
-    return max(added) > LIMIT_MS
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -8,10 +8,11 @@ import pytest
 
 import pytest_modelhealth as package
 from pytest_modelhealth import hookspecs
-from pytest_modelhealth.checks import KINDS
+from pytest_modelhealth.checks import CHECK_KINDS, KINDS
 from pytest_modelhealth.cli import main
 from pytest_modelhealth.plugin.marker import MarkOptions
 from pytest_modelhealth.spec.options import NAMES
+from scripts.list_checks import with_table
 from tests.support.paths import ROOT
 
 DOCS = ROOT / "docs"
@@ -100,9 +101,10 @@ def test_options():
 
 
 def test_kinds():
-    pages = REFERENCE + (DOCS / "checks.md").read_text(encoding="utf-8")
-    assert len(KINDS) == 21
-    assert [kind for kind in KINDS if f"`{kind}`" not in pages] == []
+    page = (DOCS / "checks.md").read_text(encoding="utf-8")
+    assert with_table(page) == page, "Run python scripts/list_checks.py"
+    assert set(re.findall(r"^### `(.*)`", page, re.MULTILINE)) == set(CHECK_KINDS)
+    assert [kind for kind in KINDS if f"`{kind}`" not in page + REFERENCE] == []
 
 
 def test_flags_and_ini_keys(pytester):
