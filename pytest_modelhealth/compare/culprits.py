@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pytest_modelhealth.compare.distances import Distance, change
+from pytest_modelhealth.compare.distances import Distance, change, sketches_apart
 from pytest_modelhealth.compare.traces import Event, Trace
 
 UNCHANGED = 2e-5  # up to this, two results are not looked into
@@ -43,7 +43,7 @@ def origin(
 
 
 class Pairing:
-    """Two traces of one model, on inputs, seeds or weights that differ."""
+    """Two traces, whose events are paired by their keys."""
 
     def __init__(self, first: Trace, second: Trace) -> None:
         self._events = first.events
@@ -54,6 +54,8 @@ class Pairing:
 
     def distance(self, event: Event, measure: Distance = change) -> float | None:
         twin = self.twin(event)
+        if twin is not None and twin.sketch and event.sketch:
+            return sketches_apart(event.sketch, twin.sketch)
         if twin is None or twin.value is None or event.value is None:
             return None
         return 0.0 if np.array_equal(event.value, twin.value) else measure(event.value, twin.value)

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pytest_modelhealth.compare.traces import Array
+from pytest_modelhealth.compare.traces import Array, Sketch
 
 Distance = Callable[[Array, Array], float | None]  # None: it cannot be told
 Readings = Callable[[Array], Iterator[tuple[Hashable, Array]]]
-_MASK = 1e8  # a larger magnitude stands for "never", not for a quantity
+MASK = 1e8  # a larger magnitude stands for "never", not for a quantity
 
 
 def change(first: Array, second: Array) -> float | None:
@@ -22,8 +22,8 @@ def change(first: Array, second: Array) -> float | None:
     if np.array_equal(first, second):
         return 0.0
     first, second = as_real(first), as_real(second)
-    ordinary = np.abs(first) < _MASK
-    if not np.array_equal(ordinary, np.abs(second) < _MASK):
+    ordinary = np.abs(first) < MASK
+    if not np.array_equal(ordinary, np.abs(second) < MASK):
         return 1.0
     if not ordinary.any():
         return 0.0
@@ -37,11 +37,36 @@ def spread(first: Array, second: Array) -> float:
     if first.shape != second.shape:
         return 1.0
     first, second = as_real(first), as_real(second)
-    ordinary = (np.abs(first) < _MASK) & (np.abs(second) < _MASK)
+    ordinary = (np.abs(first) < MASK) & (np.abs(second) < MASK)
     if not ordinary.any():
         return 1.0
     first, second = first[ordinary], second[ordinary]
     return math.sqrt(np.square(first - second).sum() / max(np.square(first).sum(), 1e-300))
+
+
+def apart(first: Array, second: Array) -> float | None:
+    """The RMS of the difference over the larger RMS. Masks and NaN count only where they moved."""
+    if first.size != second.size or not first.size:
+        return None
+    first, second = np.ravel(first), np.ravel(second)
+    if np.array_equal(first, second):
+        return 0.0
+    dtype = np.result_type(first, second, np.float64)
+    first, second = first.astype(dtype), second.astype(dtype)
+    ordinary = np.abs(first) < MASK
+    if not np.array_equal(ordinary, np.abs(second) < MASK):
+        return 1.0
+    first, second = first[ordinary], second[ordinary]
+    sizes = [float(np.linalg.norm(one)) for one in (first - second, first, second)]
+    return sizes[0] / max(*sizes[1:], 1e-300)
+
+
+def sketches_apart(first: Sketch, second: Sketch) -> float | None:
+    """An estimate of `apart`."""
+    if first.size != second.size or not first.size:
+        return None
+    gap = math.dist(first.projections, second.projections) / math.sqrt(len(first.projections))
+    return max(gap, abs(first.rms - second.rms)) / max(first.rms, second.rms, 1e-300)
 
 
 def as_real(array: Array) -> Array:
@@ -55,11 +80,11 @@ class Region:
     readings: Readings
     moved_to: Readings | None = None  # where they lie in the second array, if not in their place
 
-    def change(self, first: Array, second: Array) -> float | None:
+    def change(self, first: Array, second: Array, measure: Distance = change) -> float | None:
         """An array is innocent if any reading finds it so."""
         others = dict((self.moved_to or self.readings)(second))
         pairs = (_overlap(part, others[key]) for key, part in self.readings(first) if key in others)
-        return min((size for pair in pairs if (size := change(*pair)) is not None), default=None)
+        return min((size for pair in pairs if (size := measure(*pair)) is not None), default=None)
 
     def fits(self, array: Array) -> bool:
         return next(self.readings(array), None) is not None

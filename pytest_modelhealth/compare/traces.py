@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -21,9 +21,15 @@ class Chance(Enum):
     NOISE = auto()  # the data, with Gaussian noise of a fixed size on it
 
 
+class Sketch(NamedTuple):
+    size: int
+    rms: float
+    projections: tuple[float, ...]  # on random directions, each about as large as the RMS
+
+
 @dataclass(eq=False)
 class Event:
-    """One output of one call."""
+    """One output of one call. In a trace of layers, the operation is one of `difference.ROLES`."""
 
     operation: str
     layer: str
@@ -33,9 +39,20 @@ class Event:
     shape: tuple[int, ...] | None = None
     reads_input: bool = True
     value: Array | None = None
+    sketch: Sketch | None = None  # in the place of the value
     epsilon: float = 0.0  # of the dtype that the value had in the framework
     chance: Chance | None = None
     left_framework: bool = False  # as a number or an array, which may steer later calls
+
+    @classmethod
+    def of(cls, role: str, layer: str, value: Array | Sketch | None, number: int = 0) -> Event:
+        """For a trace of layers. `number` tells the calls of one layer apart."""
+        event = cls(role, layer, None, (layer, role, number))
+        if isinstance(value, Sketch):
+            event.sketch = value
+        elif value is not None:
+            event.value, event.shape = value, value.shape
+        return event
 
     def site(self) -> dict[str, Any]:
         return {"layer": self.layer, "location": self.location, "operation": self.operation}

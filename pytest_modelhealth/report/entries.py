@@ -32,6 +32,11 @@ class GateResult(TypedDict):
     changes: list[list[str]]  # the first rows of the before-and-after table
     changes_left_out: int
     accepted: list[str]  # a line for each change that an update took into the baseline
+    method: str  # "values", "bands", or "" where nothing was compared
+    outcome: str  # "unchanged", "approximated", "changed", or ""
+    layer: str | None  # the first that differs: "" is the model itself, None is no layer
+    distance: float | None  # how far it differs, as a share of its RMS
+    renamed: int  # layers that were paired under another name
 
 
 class Result(TypedDict):

@@ -70,6 +70,7 @@ class Baseline:
     test: str  # as the file names it
     shown: str  # the path in messages
     orphans: Sequence[str]  # where it is missing: the project's baselines whose test is gone
+    accepted: str = ""  # why any drift and change of structure is to pass, as a note
 
 
 class Gate:
@@ -206,8 +207,16 @@ class Gate:
         rows = rows_of(causes)
         self.result["changes"] = [list(row) for row in rows[:_MOST_ROWS]]
         self.result["changes_left_out"] = len(rows[_MOST_ROWS:])
-        findings = (*verdict.findings, *findings_of(causes, self._record, self._style))
+        self.result["method"] = "bands"
+        self.result["outcome"] = "changed" if causes or allowed else "unchanged"
+        self.result["layer"] = next((cause.layer for cause in (*causes, *allowed)), None)
+        found = findings_of(causes, self._record, self._style)
         notes = waiver_notes(allowed, self._waivers)
+        if found and self._baseline.accepted:
+            self.result["status"], self.result["message"] = "accepted", self._baseline.accepted
+            self.result["accepted"] = list(map(headline, found))
+            notes, found = [*(replace(one, level="note") for one in found), *notes], []
+        findings = (*verdict.findings, *found)
         return replace(
             verdict,
             findings=tuple(sorted(findings, key=_rank)) if causes else findings,
@@ -268,6 +277,11 @@ class Gate:
             changes=[],
             changes_left_out=0,
             accepted=[],
+            method="",
+            outcome="",
+            layer=None,
+            distance=None,
+            renamed=0,
         )
 
 

@@ -1,0 +1,40 @@
+"""A few numbers that stand for an array. Unlike statistics, they see order and sign."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import numpy as np
+
+from pytest_modelhealth.compare.canonical import noise
+from pytest_modelhealth.compare.distances import MASK
+from pytest_modelhealth.compare.traces import Array, Sketch
+
+PROJECTIONS = 6
+_WIDTH = 1024
+
+
+def sketch(array: Array) -> Sketch:
+    """The shape plays no part. Masks and NaN count by their places alone."""
+    flat = np.ravel(array)
+    flat = flat.view(flat.real.dtype) if np.iscomplexobj(flat) else flat
+    padded = np.zeros(-(-flat.size // _WIDTH) * _WIDTH)
+    padded[: flat.size] = flat
+    with np.errstate(all="ignore"):
+        if not (squares := padded @ padded) < MASK**2:
+            padded[~(np.abs(padded) < MASK)] = -1.0
+            squares = padded @ padded
+    rows = padded.reshape(-1, _WIDTH)
+    # Each projection is a product of two short random vectors, to save drawing a long one.
+    left = _vectors("rows", 1 << len(rows).bit_length())[: len(rows)]
+    sums = ((left.T @ rows) * _vectors("columns", _WIDTH).T).sum(axis=1)
+    root = math.sqrt(max(flat.size, 1))
+    return Sketch(flat.size, math.sqrt(squares) / root, tuple((sums / root).tolist()))
+
+
+@lru_cache(maxsize=32)
+def _vectors(key: str, length: int) -> Array:
+    """Entries keep clear of zero, so that each value counts in each projection."""
+    values = noise(key, length * PROJECTIONS).reshape(length, PROJECTIONS).astype(np.float64)
+    return np.asarray(np.sign(values) * (0.75 + np.abs(values) / 4))
