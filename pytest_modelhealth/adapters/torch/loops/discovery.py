@@ -5,20 +5,26 @@ from __future__ import annotations
 import dis
 import gc
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from itertools import pairwise
-from types import CodeType, FrameType
+from contextlib import contextmanager, suppress
+from itertools import chain, pairwise
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
 
 from pytest_modelhealth.adapters.torch.layout import unwrapped
+from pytest_modelhealth.adapters.torch.loops.patching import patched
+from pytest_modelhealth.adapters.torch.state import MOST_OBJECTS, is_users_module
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
-_NOT_THE_PROGRAM = ("torch", "pytest_modelhealth", "_pytest", "pluggy")
+_MACHINERY = ("pytest_modelhealth", "_pytest", "pluggy", "logging")
+_NOT_THE_PROGRAM = ("torch", *_MACHINERY)
 _MOST_ITEMS = 32
+_MOST_REFERENTS = 512  # an object with more of them holds data
 
 
 def parameter_ids(module: nn.Module) -> set[int]:
@@ -79,9 +85,79 @@ def live_modules() -> list[nn.Module]:
     return [one for one in gc.get_objects() if _is_module(one)]
 
 
+def within_reach(kind: type, *roots: Any) -> list[Any]:
+    """The objects of a class that the roots or the running code lead to, the nearest first."""
+    frames = _program_frames()
+    waiting = deque([*roots, *(one for frame in frames for one in frame.f_locals.values())])
+    waiting += (one for frame in frames for one in _globals_used(frame.f_code, frame.f_globals))
+    seen, left = {}, MOST_OBJECTS
+    while waiting:
+        if id(one := waiting.popleft()) not in seen:
+            seen[id(one)] = one
+            if left and (referents := list(filter(gc.is_tracked, _referents(one)))):
+                waiting += referents[:_MOST_REFERENTS]
+                left -= 1
+    return [one for one in seen.values() if issubclass(type(one), kind)]
+
+
+def _referents(one: Any) -> Iterable[Any]:
+    """A library's globals and classes lead to the whole heap, so only the user's are followed."""
+    kind = type(one)
+    if kind is FunctionType:
+        is_users = is_users_module(one.__globals__.get("__name__"))
+        named = _globals_used(one.__code__, one.__globals__) if is_users else ()
+        return one.__closure__, one.__defaults__, one.__kwdefaults__, *named
+    if kind is ModuleType:
+        return vars(one).values() if is_users_module(one.__name__) else ()
+    if issubclass(kind, type):
+        return (*one.__bases__, *vars(one).values()) if is_users_module(one.__module__) else ()
+    if issubclass(kind, (torch.Tensor, ModuleType)) or str(kind.__module__).startswith(_MACHINERY):
+        return ()
+    return gc.get_referents(one)
+
+
+def _globals_used(code: CodeType, names: dict[str, Any]) -> list[Any]:
+    nested = (_globals_used(one, names) for one in code.co_consts if type(one) is CodeType)
+    return [*map(names.get, code.co_names), *chain.from_iterable(nested)]
+
+
+def modules_within_reach(*roots: Any) -> list[nn.Module]:
+    modules = {id(one): one for one in within_reach(nn.Module, *roots) if _is_module(one)}
+    for module in (waiting := list(modules.values())):
+        children = {id(one): one for one in module._modules.values() if one is not None}
+        waiting += [one for key, one in children.items() if key not in modules]
+        modules |= children
+    return waiting
+
+
+class NewModules(WeakValueDictionary[int, nn.Module]):
+    """The modules that are built, copied or unpickled inside `noted()`, by their ids."""
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        def noting(method: Any) -> Any:
+            def noted(module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
+                __tracebackhide__ = True
+                self[id(module)] = module
+                method(module, *args, **kwargs)
+
+            return noted
+
+        with patched(nn.Module, "__init__", noting), patched(nn.Module, "__setstate__", noting):
+            yield
+
+
+def _holders_and_parents(held: set[int], called: nn.Module | None) -> list[nn.Module]:
+    modules = modules_within_reach(called)
+    if held <= {id(tensor) for one in modules for tensor in one._parameters.values()}:
+        return modules
+    gc.collect()  # a wrapper that was thrown away must not be found
+    return [one for one in gc.get_objects() if _is_module(one)]
+
+
 def find_models(held: set[int], called: nn.Module | None, args: Any) -> list[nn.Module]:
     """The top-most modules that hold these parameters. A parent need never be called."""
-    modules = live_modules()
+    modules = _holders_and_parents(held, called)
     parents: dict[int, list[nn.Module]] = {}
     for module in modules:
         for child in module._modules.values():
