@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -111,16 +110,14 @@ class Models:
         self._given = given_models(options.model)
         self._options, self._optimizers, self._root = options, optimizers, root
         self._open_record, self._before_pass, self._observe = open_record, before_pass, observe
-        self._older = WeakValueDictionary(
-            {id(one): one for one in discovery.live_modules()} if callable(options.train) else {}
-        )
+        self.new = discovery.NewModules()
         self._examined: set[int] = set()  # parameters whose model has been looked for
         self._set_aside: set[int] = set()
 
     def candidates(self) -> list[nn.Module]:
         """The modules that may turn out to be a model's."""
         given = [module for model in self._given.values() for module in model.modules()]
-        return given or discovery.live_modules()
+        return given or [*self.new.values(), *discovery.modules_within_reach(self._options.train)]
 
     def look(self, called: nn.Module | None = None, args: Any = ()) -> list[RecordedModel]:
         """Start on the models that this call shows to be in training, and return them."""
@@ -174,7 +171,8 @@ class Models:
     @property
     def were_built_here(self) -> bool:
         """Whether the weights were drawn during the recording, and so under its seed."""
-        return not any(self._older.get(id(one.layout.model)) is not None for one in self.recorded)
+        is_command = not callable(self._options.train)
+        return is_command or all(id(one.layout.model) in self.new for one in self.recorded)
 
     def _resume(self, model: nn.Module) -> bool:
         """A model that is built anew, and loads the weights of a discarded one, is that one."""
@@ -204,13 +202,14 @@ class Models:
             in_use = set().union(*(one.held for one in infos)) & parameter_ids(called)
         if in_use <= self._examined:
             return {}
-        gc.collect()  # a wrapper or an optimizer that was thrown away must not be found
+        others = {id(one.optimizer()) for one in infos} if len(infos) > 1 else set()
+        if others and others - set(map(id, discovery.within_reach(torch.optim.Optimizer))):
+            gc.collect()  # an optimizer that was thrown away must not be found
         infos = self._optimizers_beside(in_use)
         order = [tensor for one in infos for tensor in one.in_order()]
         held = set(order) - self._examined
         known = {id(part) for one in self.recorded for part in one.layout.model.modules()}
         models = [m for m in discovery.find_models(held, called, args) if id(m) not in known]
-        # The collector's order changes from run to run, and names must not.
         models.sort(key=lambda model: _first_position(order, parameter_ids(model)))
         shared = set().union(*(one.held for one in infos if not in_use.isdisjoint(one.held)))
         for model in discovery.unnamed(models):

@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pytest_modelhealth.adapters.tensors.unpacking import PLAIN, is_strided, local
-from pytest_modelhealth.adapters.torch.loops.patching import family
 from pytest_modelhealth.adapters.torch.modes import unobserved
 
 
@@ -57,11 +56,10 @@ class Optimizers:
         self._joint: _Joint | None = None
         self.steps_made = 0  # by all of them together
 
-    def find_older(self) -> None:
+    def note_older(self, optimizers: list[Optimizer]) -> None:
         """Those that were made before the recording."""
-        classes = family(Optimizer)
-        for found in gc.get_referrers(*classes):
-            if type(found) in classes and "param_groups" in vars(found):
+        for found in optimizers:
+            if "param_groups" in vars(found):
                 self.info(found).is_ours = False
 
     def info(self, optimizer: Optimizer) -> OptimizerInfo:

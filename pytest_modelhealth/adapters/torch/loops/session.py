@@ -112,10 +112,13 @@ class Session:
         self._optimizer_is_new = False
         self._step_has_begun = False
         self._is_searching = False
+        self._noting = ExitStack()
 
     def start(self) -> None:
-        self.optimizers.find_older()
+        options = self._options
+        self.optimizers.note_older(discovery.within_reach(Optimizer, options.train, options.model))
         try:
+            self._noting.enter_context(self.models.new.noted())
             self._hooks.install()
             self._arm()
         except BaseException:
@@ -271,6 +274,7 @@ class Session:
     def _unpatch(self) -> None:
         with ExitStack() as stack:  # each of these runs, whichever raises
             stack.callback(drop_closed_modes)
+            stack.callback(self._noting.close)
             stack.callback(self._hooks.remove)
             stack.callback(self._search, False)
             for one in self.models.recorded:
