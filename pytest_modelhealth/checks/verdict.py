@@ -73,7 +73,7 @@ def is_covered(finding: Finding, waivers: Sequence[Waiver]) -> bool:
 
 
 def _matches_nothing(waiver: Waiver, header: Header) -> bool:
-    paths = ("loss", "optimizer", *header.nodes, *header.parameters)
+    paths = ("data", "loss", "optimizer", *header.nodes, *header.parameters)
     return not any(selects(waiver["layers"], path) for path in paths)
 
 
