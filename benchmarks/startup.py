@@ -63,14 +63,13 @@ def interleave(pythons, project, variables, rounds):
 
 
 def show(title, times):
-    """Print each side's difference from the baseline, and return the plugin's median."""
-    baseline, medians = times.pop("baseline"), {}
+    """Print each side's difference from the baseline."""
+    baseline = times.pop("baseline")
     print(f"{title}: the baseline takes {statistics.median(baseline):.0f} ms")
     for side, values in times.items():
         differences = (ours - base for ours, base in zip(values, baseline, strict=True))
-        low, medians[side], high = statistics.quantiles(differences)
-        print(f"  {side:14}{medians[side]:+6.1f} ms (quartiles {low:+.1f} to {high:+.1f})")
-    return medians["modelhealth"]
+        low, median, high = statistics.quantiles(differences)
+        print(f"  {side:14}{median:+6.1f} ms (quartiles {low:+.1f} to {high:+.1f})")
 
 
 def main():
