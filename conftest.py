@@ -1,10 +1,15 @@
 # pytester drops the modules that an in-process run imported first, and torch cannot load twice.
+import os
 from importlib import import_module
 from importlib.util import find_spec
 
 import torch
-import torch._dynamo
 from hypothesis import settings
+
+# Triton reads this when it is first imported, which torch._dynamo does.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+import_module("torch._dynamo")
 
 # Loaded twice, these would mix two copies of their own classes, depending on the test order.
 for name in ("transformers.modeling_utils", "peft"):

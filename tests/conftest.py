@@ -9,9 +9,12 @@ import pytest
 import pytest_modelhealth
 from pytest_modelhealth.checks.probing import ProbeLog
 
+OPTIONAL = {"thinc": "spacy", "triton": "triton"}
+
 for module in pkgutil.walk_packages(pytest_modelhealth.__path__, "pytest_modelhealth."):
     is_script = module.name.endswith(("__main__", "sitecustomize"))
-    if not is_script and ("thinc" not in module.name or find_spec("spacy")):
+    needs = [library for word, library in OPTIONAL.items() if word in module.name]
+    if not is_script and all(map(find_spec, needs)):
         import_module(module.name)
 
 
