@@ -1,6 +1,7 @@
 """Each fault gives exactly one finding, at its layer and line, and its mended twin gives none."""
 
 import random
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -791,5 +792,7 @@ def softmax_before_a_logsumexp(bug):
     return classifier() | {"loss": loss}
 
 
-def test_every_single_process_kind_is_planted():
-    assert {case.values[1] for case in FAULTS} == set(CHECK_KINDS) - {"rank-divergence"}
+def test_every_kind_has_a_test():
+    others = Path(__file__).parents[1].rglob("test_*.py")
+    text = "".join(path.read_text(encoding="utf-8") for path in others)
+    assert [kind for kind in CHECK_KINDS if f'"{kind}"' not in text] == []

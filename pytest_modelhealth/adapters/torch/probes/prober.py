@@ -18,7 +18,7 @@ from pytest_modelhealth.adapters.torch.probes import gradients, schedules
 from pytest_modelhealth.adapters.torch.probes.adapter import TorchAdapter
 from pytest_modelhealth.adapters.torch.probes.calls import Stack
 from pytest_modelhealth.adapters.torch.probes.origins import find_origin
-from pytest_modelhealth.adapters.torch.probes.sequences import dense_inputs
+from pytest_modelhealth.adapters.torch.probes.sequences import dense_inputs, is_time_first
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Replay, Subject, blaming
 from pytest_modelhealth.adapters.torch.probes.watcher import UNIT_KINDS, Watcher
 from pytest_modelhealth.checks.kinds.dead_units import TrainedUnits
@@ -202,6 +202,11 @@ class Prober:
             note_model(subject, watcher, self._calls())
             note_losses(subject, watcher, replay, self._before_update)
             self._targets = watcher.losses.targets
+            if subject.input_spec.batch_dim == 0 and any(
+                is_time_first(call, self._targets) for call in self._calls()[:1]
+            ):
+                subject.input_spec = replace(subject.input_spec, batch_dim=1)
+                subject.header.run.inferred["batch_dim"] = "1, as the targets follow along axis 0"
             counts = zip(weights, rows[_ids(weights, "grad"), COUNT], strict=True)
             absent = (w for w, count in counts if not count and not w.info.flattened)
             if unreached := [w for w in absent if w.info.trainable]:

@@ -166,6 +166,11 @@ def shifted_input(
     return None
 
 
+def is_time_first(call: ModelCall, targets: Sequence[tuple[Tensor, int | None]]) -> bool:
+    """Whether the targets follow an input along axis 0 alone, so that samples lie on axis 1."""
+    return bool(shifted_input(call, 1, targets)) and not shifted_input(call, 0, targets)
+
+
 def _predicted(values: Tensor, labels: Tensor, ignored: int | None) -> Tensor | None:
     """The positions that predict or are predicted, if each label is the next position's value."""
     labels = labels[:, : values.shape[1] - 1]
