@@ -18,6 +18,7 @@ from pytest_modelhealth.adapters.torch.loops import observers
 from pytest_modelhealth.adapters.torch.loops.optimizers import Optimizers
 from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
+from pytest_modelhealth.spec.options import Options
 
 if TYPE_CHECKING:
     from pytest_modelhealth.adapters.torch.loops.recorded import RecordedModel
@@ -39,6 +40,7 @@ class Loop:
     """What the session knows. The list is live, and is not empty while an observer is told."""
 
     models: list[RecordedModel]
+    options: Options
     optimizers: Optimizers
     scaler: Callable[[], torch.amp.GradScaler | None]  # that of the latest backward pass
 
@@ -54,7 +56,7 @@ class Loop:
 class Observer:
     """Events come only during recorded steps. An observer changes nothing, and draws no number."""
 
-    kinds: ClassVar[tuple[str, ...]]  # it runs if one is wanted, and they are skipped if it raises
+    kinds: ClassVar[tuple[str, ...]]  # skipped if it raises. It runs if one is wanted, or has none
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
@@ -84,15 +86,17 @@ Event = Callable[[Observer], None]
 
 
 class Observers:
-    def __init__(self, loop: Loop, checks: Iterable[str] | None) -> None:
+    def __init__(self, loop: Loop) -> None:
         for module in iter_modules(observers.__path__):
             import_module(f"{observers.__name__}.{module.name}")
         classes = sorted(Observer.__subclasses__(), key=lambda cls: cls.__name__)
         self._loop = loop
-        self._all = [cls(loop) for cls in classes if checks is None or {*checks} & {*cls.kinds}]
+        checks = loop.options.checks
+        wanted = (c for c in classes if checks is None or not c.kinds or {*checks} & {*c.kinds})
+        self._all = [cls(loop) for cls in wanted]
 
-    def patches(self) -> list[AbstractContextManager[Any]]:
-        return [patch for one in self._all for patch in one.patches()]
+    def patches(self) -> Iterable[AbstractContextManager[Any]]:
+        return (patch for one in self._all for patch in one.patches())
 
     def tell(self, event: Event) -> None:
         if any(one.is_listening for one in self._loop.models):

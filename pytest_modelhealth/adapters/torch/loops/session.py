@@ -97,8 +97,8 @@ class Session:
         self.models = Models(
             options, self.optimizers, root, self.record, self._before_pass, self._observe
         )
-        loop = Loop(self.models.recorded, self.optimizers, lambda: self.loss_sum.scaler)
-        self._observers = Observers(loop, options.checks)
+        loop = Loop(self.models.recorded, options, self.optimizers, lambda: self.loss_sum.scaler)
+        self._observers = Observers(loop)
         self.lead = 0  # the most steps that any optimizer has made
         self.overflows = 0
         self.prediction: Any = None

@@ -156,8 +156,10 @@ class Losses:
             self._note(op, given)
 
     def _distance(self, op: Op) -> None:
-        if (pair := self._pair(op)) is not None:
-            self._compare(op, *pair)
+        first, second = op.arg(0, "input"), op.arg(1, "target")  # either order is right
+        given, target = (first, second) if first.requires_grad else (second, first)
+        if given.requires_grad and given.numel():
+            self._compare(op, given, target)
 
     def _hand_written_distance(self, op: Op) -> None:
         if (pair := self._prediction_and_target(op)) is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
@@ -151,6 +151,7 @@ class Watcher:
         self.unregistered = UnregisteredTensors(stack, self.flow)
         self.choices = Choices()
         self.sums = Sums()
+        self.on_call: list[Callable[[Op], None]] = []
         self.outputs: list[list[Any]] = []  # the graph roots of each outermost call's outputs
         self.loss_roots: list[Any] = []
         self.cuts_in_loss: set[Cut] = set()
@@ -167,6 +168,7 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         with seeing_calls(self._handle):
             yield
+        self._stack.on_leave.remove(self._leave)  # a loop's next call may be under way, unwatched
 
     def note_loss(self, loss: torch.Tensor) -> None:
         with unobserved():
@@ -195,6 +197,8 @@ class Watcher:
     def _handle(self, op: Op, func: Any) -> Any:
         __tracebackhide__ = True
         with DisableTorchFunction():
+            for see in self.on_call:
+                see(op)
             inputs = op.inputs()
             learned = [tensor for tensor in inputs if tensor.requires_grad]
             roots = [graph_root(tensor) for tensor in learned]
@@ -220,7 +224,9 @@ class Watcher:
             return None
         if frames:
             self._notice_unseen(learned, frames[-1].layer)
-            for tensor in learned:
+            # A sum of losses may start from a 0 that requires a gradient. That is no weight.
+            is_total = op.name in ("add", "stack") and sum(not t.ndim for t in inputs) > 1
+            for tensor in () if is_total else learned:
                 self.unregistered.see(tensor)
         if op.name in self._handlers and torch.is_grad_enabled():
             handle, kinds = self._handlers[op.name]

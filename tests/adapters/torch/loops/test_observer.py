@@ -32,7 +32,6 @@ def test_an_observer_hears_the_recorded_steps_and_none_of_the_probes():
         with torch.no_grad():
             loss_of(model)
         train(model, 4, optimizer)
-    Diary.kinds = ()
     del Diary
     gc.collect()
     assert heard == ["train", "backward", "step", "eval", "train", "backward", "step", "end"]
