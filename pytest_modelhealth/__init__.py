@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_modelhealth import parity as parity
     from pytest_modelhealth import strategies as strategies
     from pytest_modelhealth import synthetic as synthetic
     from pytest_modelhealth.adapters.torch.capture.recorder import set_dump as set_dump
@@ -61,7 +62,7 @@ _HOMES = {
     "model_health": "plugin.marker",
 }
 
-_MODULES = ("strategies", "synthetic")
+_MODULES = ("parity", "strategies", "synthetic")
 
 __all__ = sorted([*_HOMES, *_MODULES])
 

@@ -29,12 +29,13 @@ _FLAGS = {
     "checks": ("KINDS", "the kinds of check to run, with commas between them"),
     "allow": ("WAIVER", f"such as '{EXAMPLES['allow']}'; may repeat"),
     "watch": ("RULE", f"such as '{EXAMPLES['watch']}'; may repeat"),
+    "compare": ("ROUTES", f"such as '{EXAMPLES['compare']}'; may repeat"),
     "causal": ("BOOL", "check that no position reads a later one"),
     "padding_mask": ("KEY", "the input whose zeros mark padding"),
     "batch_dim": ("AXIS", "the axis of independent samples, or None"),
     "keep": ("GLOB", "keep the full values of these layers; may repeat"),
 }
-_REPEATING = ("overrides", "allow", "watch", "keep")
+_REPEATING = ("overrides", "allow", "watch", "compare", "keep")
 
 
 def add_options(
@@ -62,7 +63,7 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _value(name: str, text: Any) -> Any:
-    if name in ("allow", "watch"):
+    if name in ("allow", "watch", "compare"):
         return [value_of(one, name, f"--{name}") for one in text]
     if name in ("inputs", "targets"):
         return value_of(text, name, f"--{name}")

@@ -19,6 +19,7 @@ _OPTIONS = (
     "checks",
     "allow",
     "watch",
+    "compare",
     "causal",
     "padding_mask",
     "batch_dim",
@@ -39,9 +40,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from pytest_modelhealth.cli.output import print_health
-    from pytest_modelhealth.run.command.launch import run_command
     from pytest_modelhealth.run.context import RunContext
     from pytest_modelhealth.run.hooks import current_hooks
+    from pytest_modelhealth.run.training import run_training
     from pytest_modelhealth.spec.options import Options, validated
 
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
@@ -53,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     # The command has a session of its own, so being terminated must unwind to where it is ended.
     previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        health = run_command(options, RunContext(current_hooks(), dump_to=arguments.dump))
+        health = run_training(options, RunContext(current_hooks(), dump_to=arguments.dump))
     finally:
         signal.signal(signal.SIGTERM, previous)
     return print_health(health, complete=arguments.all)

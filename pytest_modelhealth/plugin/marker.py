@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from pytest_modelhealth.checks import Allow
+    from pytest_modelhealth.spec.comparisons import Comparison
 
 _P = ParamSpec("_P")
 _NO_POSITIONS = (
@@ -47,6 +48,7 @@ class MarkOptions(TypedDict, total=False):
     checks: Iterable[str] | None
     allow: Allow | Iterable[Allow]
     watch: Any
+    compare: Comparison | Iterable[Comparison]
     causal: bool
     padding_mask: str | int | None
     batch_dim: int | None

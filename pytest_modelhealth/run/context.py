@@ -10,9 +10,22 @@ from typing import Any, Literal
 
 from pytest_modelhealth.adapters.devices import current_device, is_available, seeded
 from pytest_modelhealth.adapters.job import Callbacks
+from pytest_modelhealth.adapters.torch.parity.copies import HALF, nudge_model
+from pytest_modelhealth.checks.kinds.mismatch.declared import Compared
 from pytest_modelhealth.run.hooks import Hooks, Review
 from pytest_modelhealth.spec.config.user_code import importable
 from pytest_modelhealth.spec.options import Options
+
+
+@dataclass(frozen=True)
+class Rerun(Callbacks):
+    """A training that is made only to be compared. The files that it makes are removed."""
+
+    nudge: int = 0  # the direction in which its first weights are moved by rounding
+    precision: str = "fp32"  # in which it computes
+
+    def run_start(self, model: Any, options: Options) -> None:
+        nudge_model(model, self.nudge, HALF.get(self.precision))
 
 
 @dataclass(frozen=True)
@@ -22,6 +35,8 @@ class RunContext:
     defaults: Mapping[str, Any] = field(default_factory=dict)  # weaker than a config file
     missing_device: Literal["cpu", "skip", "fail"] = "cpu"
     dump_to: Path | None = None
+    rerun: Rerun | None = None
+    compared: tuple[Compared, ...] = ()  # by reruns before this run, for its dump
 
     def followed_by(self, callbacks: Callbacks) -> RunContext:
         return replace(self, hook=replace(self.hook, callbacks=(*self.hook.callbacks, callbacks)))

@@ -20,7 +20,7 @@ from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.report.findings import headline
 from pytest_modelhealth.report.text import layer_name
-from pytest_modelhealth.run.breakpoints import Line, Breakpoint
+from pytest_modelhealth.run.breakpoints import Breakpoint, Line
 from pytest_modelhealth.run.context import RunContext
 from pytest_modelhealth.run.examine import repeat, run
 from pytest_modelhealth.spec.options import Options

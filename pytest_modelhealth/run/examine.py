@@ -68,6 +68,10 @@ def resolve(levels: Sequence[Mapping[str, Any]], context: RunContext) -> Options
             "Pass a config path or mapping as model=, or drop overrides."
         )
     check_functions(options)
+    for comparison in options.comparisons(of_training=True) if options.train is None else ():
+        raise ModelHealthError(
+            f"{comparison} compares two trainings. Pass the first as train=, in place of model=."
+        )
     if context.missing_device != "cpu" and not is_available(options.device):
         raise MissingDeviceError(f"The device {options.device!r} is not available on this machine.")
     return options
@@ -96,14 +100,17 @@ def run(options: Options, context: RunContext) -> Health:
 def repeat(options: Options, context: RunContext, callbacks: Callbacks) -> Record:
     """Train again, with the user's callbacks and then these, but with no checks or probes."""
     __tracebackhide__ = True
-    options = replace(options, checks=(), watch=(), keep=None)
+    options = replace(options, checks=(), watch=(), compare=(), keep=None)
     return run(options, context.repeated().followed_by(callbacks))._record
 
 
 def _listing_unused(options: Options, dump: DumpAnalyzer, verdict: Verdict) -> Verdict:
-    notes = (
-        Finding("unused-option", message=message, level="note") for message in unused(vars(options))
-    )
+    left_out = (one for one in options.compare if one.kind not in (options.checks or ()))
+    messages = unused(vars(options)) + [
+        f"{one} is unused, as checks= leaves out {one.kind}"
+        for one in (() if options.checks is None else left_out)
+    ]
+    notes = (Finding("unused-option", message=message, level="note") for message in messages)
     return replace(verdict, notes=(*verdict.notes, *notes))
 
 

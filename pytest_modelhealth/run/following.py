@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pytest_modelhealth.adapters.job import Callbacks
 from pytest_modelhealth.adapters.torch.loops import ranks
+from pytest_modelhealth.adapters.torch.loops.hooks import probing
 from pytest_modelhealth.adapters.torch.loops.session import MAX_OPTIMIZER_LAG, Session
+from pytest_modelhealth.adapters.torch.parity.comparisons import make_comparisons
+from pytest_modelhealth.checks.kinds.mismatch.declared import Compared
+from pytest_modelhealth.dump.facts import write_facts
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.dump.storage import FolderStore
 from pytest_modelhealth.errors import ModelHealthError
@@ -49,6 +53,8 @@ class Follower:
         self.has_failed = error is not None and not is_exit
         try:
             self.session.finish(probe=probe and error is None)
+            if probe and error is None:
+                self._compare()
         finally:
             record = self.session.record()
             self._describe(record)
@@ -76,13 +82,27 @@ class Follower:
                 "called. If it holds float32 copies of them, turn half precision off for this run"
             )
         elif passes := session.loss_sum.backward_passes:
-            cause = f"the code called backward() {passes:,} times, but never optimizer.step()"
+            cause = (
+                f"the code called backward() {passes:,} times, but never optimizer.step(). "
+                "Updates written by hand are not followed: use torch.optim.SGD for this run"
+            )
         else:
             cause = "the code never called backward() or the step() of a torch.optim.Optimizer"
         return ModelHealthError(f"No optimizer step was recorded: {cause}.")
 
     def _on_event(self) -> None:
         """A backward pass or a step has ended."""
+
+    def _compare(self) -> None:
+        """On the outermost call that involves the most parameters."""
+        __tracebackhide__ = True
+        recorded, wanted = self.session.models.recorded, self.options.comparisons()
+        calls = [(one, call) for one in recorded for call in one.recorder.first_calls.values()]
+        if wanted and calls:
+            sizes = [sum(p.numel() for p in call.layer.module.parameters()) for _, call in calls]
+            model, call = calls[sizes.index(max(sizes))]
+            with probing(model.layout), ranks.collectives_refused():
+                make_comparisons(wanted, model.subject, call)
 
     def _describe(self, record: Record) -> None:
         run = record.header.run
@@ -118,10 +138,11 @@ class Stopper(Follower):
         folder: Path | None,
         callbacks: Callbacks | None = None,
         on_step: Callable[[], None] = lambda: None,
+        compared: Sequence[Compared] = (),
     ) -> None:
         super().__init__(options, Steps(options.steps), root, folder, callbacks)
         self.has_stopped = False
-        self._on_step = on_step
+        self._on_step, self._compared = on_step, compared
         self._lead = 0
         self._in_vain = 0  # steps in a row that brought the recording no further
 
@@ -153,6 +174,8 @@ class Stopper(Follower):
 
     def _describe(self, record: Record) -> None:
         super()._describe(record)
+        if self._compared:
+            write_facts(record.header, Compared, *self._compared)
         run, made = record.header.run, self.session.lead
         run.seed, run.reinitialised = self.options.seed, self.session.models.were_built_here
         if made < self.options.steps:

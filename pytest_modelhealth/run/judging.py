@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_modelhealth.checks.evidence import Evidence
+from pytest_modelhealth.checks.kinds.mismatch.declared import Compared
 from pytest_modelhealth.checks.verdict import describe_waivers, verdict_of
 from pytest_modelhealth.checks.watch import watch_findings
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+from pytest_modelhealth.dump.facts import read_facts
 from pytest_modelhealth.dump.finding import Finding, Verdict
 from pytest_modelhealth.dump.ranks import whole
 from pytest_modelhealth.dump.records import Header, Record, Run
@@ -63,11 +66,27 @@ def conclude(
     __tracebackhide__ = True
     verdict = judge(dump, hook, options.watch)
     # A finding fails the test anyway, and is the better explanation.
+    if not verdict.findings:
+        _require_comparisons(options, whole(dump).header)
+    declared = {one.kind for one in options.compare}
     for kind in () if verdict.findings else options.checks or ():
-        if kind in verdict.skipped:
+        if kind in verdict.skipped and kind not in declared:
             raise ModelHealthError(
                 f"The check {kind!r} was asked for by name and cannot run: {verdict.skipped[kind]}."
             )
     health = Health(dump, hook.review(dump, verdict), predict)
     hook.run_end(health)
     return health
+
+
+def _require_comparisons(options: Options, header: Header) -> None:
+    facts = read_facts(header, Compared)
+    for fact in (one for one in facts if one.obstacle):
+        raise ModelHealthError(f"{fact.comparison} cannot run: {fact.obstacle}.")
+    made = Counter(fact.comparison for fact in facts)
+    wanted = [*options.comparisons(), *options.comparisons(of_training=True)]
+    for comparison in Counter(map(str, wanted)) - made:
+        raise ModelHealthError(
+            f"{comparison} was not made: it needs a call of a torch.nn.Module. Pass one as model=, "
+            "or as train= code that calls one and lets errors through."
+        )

@@ -17,6 +17,7 @@ from pytest_modelhealth.redaction import redact
 from pytest_modelhealth.run.command.launch import run_command
 from pytest_modelhealth.run.context import RunContext, prepared
 from pytest_modelhealth.run.following import Stopper, StopTraining
+from pytest_modelhealth.run.parity import compare_trainings
 from pytest_modelhealth.run.record import Recording
 from pytest_modelhealth.run.sandbox.lifetime import Sandbox
 from pytest_modelhealth.run.sandbox.notes import sandboxed
@@ -29,6 +30,12 @@ starts_user_code(__file__)
 
 def run_training(options: Options, context: RunContext) -> Health:
     __tracebackhide__ = True
+    compared = compare_trainings(options, context, lambda *given: _run(*given)._record)
+    return _run(options, replace(context, compared=tuple(compared)))
+
+
+def _run(options: Options, context: RunContext) -> Health:
+    __tracebackhide__ = True
     if not callable(options.train):
         return run_command(options, context)
     check_training(options.train)
@@ -40,7 +47,9 @@ def _run_function(options: Options, context: RunContext, sandbox: Sandbox) -> Ca
     if not isinstance(options.model, nn.Module):
         options = replace(options, model=None)
     alarm = Alarm()
-    stopper = Stopper(options, context.root, context.dump_to, context.hook, alarm.reset)
+    stopper = Stopper(
+        options, context.root, context.dump_to, context.hook, alarm.reset, context.compared
+    )
     recording = Recording(stopper, context.hook)
     with prepared(options, context.root):
         try:

@@ -14,6 +14,7 @@ EXAMPLES = {
     "targets": "synthetic.labels(4, classes=10)",
     "allow": 'Allow("no-gradient", "pooler", reason="unused")',
     "watch": 'TensorOverflowWatchpoint("**:output")',
+    "compare": "parity.cached()",
 }
 
 

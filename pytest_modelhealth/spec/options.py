@@ -12,8 +12,9 @@ from typing import Any
 from pytest_modelhealth.checks import CHECK_KINDS, Allow, check_kind
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
 from pytest_modelhealth.redaction import redact
+from pytest_modelhealth.spec.comparisons import Comparison
 
-ACCUMULATING = ("allow", "watch", "overrides")
+ACCUMULATING = ("allow", "watch", "compare", "overrides")
 _SET_BY_TRAINING_CODE = (
     "inputs targets loss compute_loss optimizer scheduler clip_norm accumulate precision dropout"
 ).split()
@@ -78,11 +79,17 @@ class Options:
     checks: tuple[str, ...] | None = None
     allow: tuple[Allow, ...] = ()
     watch: tuple[Any, ...] = ()
+    compare: tuple[Comparison, ...] = ()
     causal: bool | None = None
     padding_mask: str | int | None = None  # False: the user wrote None, to have none inferred
     batch_dim: int | None = 0
     keep: Any = None
     tolerance: float | Mapping[str, float] | None = None
+
+    def comparisons(self, *, of_training: bool = False) -> list[Comparison]:
+        """Those that `checks` leaves on: the ones of whole trainings, or all others."""
+        wanted = [one for one in self.compare if self.checks is None or one.kind in self.checks]
+        return [one for one in wanted if (one.name == "training") == of_training]
 
 
 NAMES = tuple(field.name for field in fields(Options))
@@ -244,6 +251,11 @@ def _allow(name: str, value: Any) -> tuple[Allow, ...]:
     return tuple(map(waiver, _several(value)))
 
 
+def _compare(name: str, value: Any) -> tuple[Comparison, ...]:
+    parse = _instance(Comparison, "a list of comparisons, such as [parity.cached()]")
+    return tuple(parse(name, one) for one in _several(value))
+
+
 def _overrides(name: str, value: Any) -> tuple[str | tuple[str, Any], ...]:
     result: list[str | tuple[str, Any]] = []
     for one in _several(value):
@@ -285,6 +297,7 @@ _PARSERS: dict[str, _Parser] = {
     "checks": _checks,
     "allow": _allow,
     "watch": lambda name, value: _several(value),
+    "compare": _compare,
     "causal": _optional(_boolean),
     "padding_mask": _padding_mask,
     "batch_dim": _optional(_number("an axis or None", lambda value: value >= 0, whole=True)),

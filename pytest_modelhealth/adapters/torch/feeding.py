@@ -221,6 +221,14 @@ class Feed:
         return Batch(batch.args, {**batch.kwargs, **extra}, targets, inputs)
 
 
+def set_dropout(model: nn.Module, rate: float) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.dropout._DropoutNd):
+            module.p = rate
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            module.dropout = rate
+
+
 class Objective:
     def __init__(self, model: nn.Module, job: Job) -> None:
         self.model = model
@@ -234,10 +242,12 @@ class Objective:
             return nullcontext()
         return torch.autocast(self._device.type, _AUTOCAST[self._options.precision])
 
-    def loss(self, batch: Any) -> torch.Tensor:
+    def loss(self, batch: Any, model: nn.Module | None = None) -> torch.Tensor:
+        """`model` may be a copy of the one that is trained."""
         __tracebackhide__ = True
+        model = self.model if model is None else model
         with self.autocast():
             if self._options.compute_loss is None:
-                return self.feed.loss(self.feed.forward(self.model, batch), batch)
-            loss = self._options.compute_loss(self.model, batch.inputs, batch.targets)
+                return self.feed.loss(self.feed.forward(model, batch), batch)
+            loss = self._options.compute_loss(model, batch.inputs, batch.targets)
         return scalar_loss(loss, "The value of compute_loss")

@@ -6,6 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,12 +17,16 @@ from pytest_modelhealth.adapters.devices import RandomState
 from pytest_modelhealth.adapters.job import DEFAULT_RATE, Job, note_default_optimizer
 from pytest_modelhealth.adapters.locations import Locator, starts_user_code
 from pytest_modelhealth.adapters.selection import require_match
-from pytest_modelhealth.adapters.torch.capture.recorder import Recorder, may_retry
-from pytest_modelhealth.adapters.torch.feeding import Objective
+from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall, Recorder, may_retry
+from pytest_modelhealth.adapters.torch.feeding import Objective, set_dropout
 from pytest_modelhealth.adapters.torch.layout import Layout
+from pytest_modelhealth.adapters.torch.parity.accumulation import Cut
+from pytest_modelhealth.adapters.torch.parity.comparisons import make_comparisons
+from pytest_modelhealth.adapters.torch.parity.copies import call_model
 from pytest_modelhealth.adapters.torch.probes.prober import Prober
-from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Replay
+from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Replay, Subject
 from pytest_modelhealth.adapters.torch.state import ModelState, tensors_of
+from pytest_modelhealth.adapters.torch.trees import copied
 from pytest_modelhealth.dump.facts import Definitions, LargeInputs, write_facts
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec.config.optimizers import clip, optimizer_factory, scheduler_factory
@@ -45,7 +50,10 @@ def run(job: Job) -> Callable[[], Any]:
             state.guarded() if state else nullcontext(),
         ):
             runner = _train(model, job, state)
-            return _evaluate(runner, model, job, now=state is not None)
+            predict = _evaluate(runner, model, job, now=state is not None)
+            if job.options.comparisons():
+                runner.compare()
+            return predict
     finally:
         if state:
             state.restore()
@@ -62,7 +70,7 @@ def _train(model: nn.Module, job: Job, state: ModelState | None) -> Runner:
     del tensors
     model.train()
     if job.options.dropout is not None:
-        _set_dropout(model, job.options.dropout)
+        set_dropout(model, job.options.dropout)
     objective = Objective(model, job)
     header.run.same_batch = objective.feed.same_batch
 
@@ -110,14 +118,6 @@ def _lazy_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, buffers)
 
 
-def _set_dropout(model: nn.Module, rate: float) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
-            module.p = rate
-        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
-            module.dropout = rate
-
-
 class ModelGrew(Exception):
     """The first forward pass made parameters, so it was the set-up pass: start again."""
 
@@ -152,6 +152,7 @@ class Runner:
         if any("large" in recipe.edges for recipe in recipes_in(self._options.inputs)):
             write_facts(header, LargeInputs, LargeInputs())
         self.prober = Prober(self.recorder, input_spec, objective.autocast, job.build)
+        self._subject = Subject(layout, input_spec, objective.autocast)
 
     def train(self) -> None:
         __tracebackhide__ = True
@@ -172,6 +173,25 @@ class Runner:
         self.recorder.weights.release()
         self._optimizer.state.clear()
 
+    def compare(self) -> None:
+        __tracebackhide__ = True
+        options, objective, layout = self._options, self._objective, self.recorder.layout
+        batch, root = objective.feed.batch(0), layout.layers[id(layout.model)]
+
+        def loss(model: nn.Module, cut: Cut = copied) -> torch.Tensor:
+            __tracebackhide__ = True
+            part = batch.with_arguments(*cut((batch.args, batch.kwargs)))
+            return objective.loss(replace(part, targets=cut(batch.targets)), model)
+
+        call = self.recorder.first_calls.get(root)  # `compute_loss` may never call the model
+        make_comparisons(
+            options.comparisons(),
+            self._subject,
+            call or ModelCall(root, batch.args, batch.kwargs),
+            call_model if call else lambda model, /, *args, **kwargs: loss(model),
+            loss if options.loss or options.compute_loss else None,
+        )
+
     def _build_optimizer(self) -> torch.optim.Optimizer:
         run = self._job.record.header.run
         if self._options.optimizer is not None:
@@ -189,7 +209,9 @@ class Runner:
                 "Unfreeze one, and keep layers in nn.ModuleList rather than in a plain list."
             )
         note_default_optimizer(run)
-        return torch.optim.Adam(trainable, lr=DEFAULT_RATE)
+        adam = torch.optim.Adam(trainable, lr=DEFAULT_RATE)
+        adam.register_step_pre_hook(lambda *step: _densify(trainable))
+        return adam
 
     def _step(self, step: int) -> float | None:
         __tracebackhide__ = True
@@ -271,6 +293,13 @@ class Runner:
             self._scheduler.step(loss)
         else:
             self._scheduler.step()
+
+
+def _densify(parameters: list[nn.Parameter]) -> None:
+    """Adam refuses the gradient of a sparse embedding."""
+    for one in parameters:
+        if one.grad is not None and one.grad.is_sparse and not one.is_sparse:
+            one.grad = one.grad.to_dense()
 
 
 def _needs_closure(optimizer: torch.optim.Optimizer) -> bool:

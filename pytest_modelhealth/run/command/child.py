@@ -38,7 +38,9 @@ def start(folder: str) -> None:
 class _Child(Stopper):
     def __init__(self, child_folder: ChildFolder) -> None:
         order = child_folder.read_config()
-        super().__init__(order.options, order.root, None, on_step=child_folder.note_progress)
+        super().__init__(
+            order.options, order.root, None, order.rerun, child_folder.note_progress, order.compared
+        )
         self._child_folder, self._order = child_folder, order
         self._training: Training | None = None
         self._has_no_model = False

@@ -11,8 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from pytest_modelhealth.checks import Allow
+from pytest_modelhealth.checks.kinds.mismatch.declared import Compared
 from pytest_modelhealth.dump.names import selects
+from pytest_modelhealth.errors import ArgumentError
 from pytest_modelhealth.files import draft_beside, write_atomically
+from pytest_modelhealth.run.context import Rerun
+from pytest_modelhealth.spec.comparisons import Comparison
 from pytest_modelhealth.spec.options import Options, validated
 
 _PLAIN = (
@@ -34,6 +38,8 @@ class ChildConfig:
     root: Path
     dump: Path | None  # where the user wants it
     launcher: int  # its process id
+    rerun: Rerun | None = None
+    compared: tuple[Compared, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,9 @@ class ChildFolder:
             "options": {k: v for k, v in plain.items() if v != getattr(Options, k)},
             "keep": _encoded(options.keep),
             "allow": [[one.kind, _encoded(one.layers), one.reason] for one in options.allow],
+            "compare": list(map(_as_text, options.comparisons())),
+            "rerun": order.rerun and asdict(order.rerun),
+            "compared": list(map(asdict, order.compared)),
             "root": str(order.root),
             "dump": order.dump and str(order.dump),
             "launcher": order.launcher,
@@ -100,7 +109,11 @@ class ChildFolder:
         ]
         given = content["options"] | {"keep": _decoded(content["keep"]), "allow": allow}
         root, dump = Path(content["root"]), content["dump"] and Path(content["dump"])
-        return ChildConfig(Options(**validated(given)), root, dump, content["launcher"])
+        given["compare"] = [Comparison(**json.loads(text)) for text in content["compare"]]
+        rerun = content["rerun"] and Rerun(**content["rerun"])
+        compared = tuple(Compared(**fields) for fields in content["compared"])
+        options = Options(**validated(given))
+        return ChildConfig(options, root, dump, content["launcher"], rerun, compared)
 
     def note_progress(self) -> None:
         self._progress.touch()
@@ -157,6 +170,17 @@ def _is_settled(outcomes: list[Outcome]) -> bool:
     """Whether every rank has been stopped."""
     stopped = [one for one in outcomes if one.was_stopped]
     return bool(stopped) and len(stopped) >= stopped[0].world_size
+
+
+def _as_text(comparison: Comparison) -> str:
+    try:
+        return json.dumps(vars(comparison))
+    except TypeError:
+        raise ArgumentError(
+            f"{comparison} cannot be sent to a command's process. Give a function by its dotted "
+            "name, as in 'my_package.decode', and other arguments as numbers or strings. "
+            "Or pass a function as train=."
+        ) from None
 
 
 def _encoded(selector: Any) -> Any:

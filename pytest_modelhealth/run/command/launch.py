@@ -111,7 +111,9 @@ def _run(options: Options, context: RunContext, sandbox: Sandbox) -> Callable[[]
     command, root, limit = _command(options.train), sandbox.root, timeout.time_limit()
     paths = [] if options.user_dir is None else [existing_folder(options.user_dir, root)]
     child_folder, wanted = ChildFolder(sandbox.scratch), sandbox.dump
-    child_folder.write_config(ChildConfig(options, root, wanted, os.getpid()))
+    child_folder.write_config(
+        ChildConfig(options, root, wanted, os.getpid(), context.rerun, context.compared)
+    )
     shown = command if isinstance(command, str) else shlex.join(command)
     with started(command, child_folder, root, paths, sandbox.supervisor) as process:
         has_hung = not _follow(process, child_folder, limit)

@@ -99,10 +99,7 @@ class Journal:
     def remove_temporary(self) -> None:
         """What `tempfile` made for processes that were ended before they could tidy up."""
         for marker in self._folder.glob("*.temporary"):
-            path = self._folder.parents[1] / marker.stem
-            shutil.rmtree(path, ignore_errors=True)
-            with suppress(OSError):
-                path.unlink()
+            remove(self._folder.parents[1] / marker.stem)
 
     def restore(self) -> Changes:
         changes, new, displaced = Changes(), [], set()
@@ -184,6 +181,12 @@ class Journal:
                     os.kill(int(name.removeprefix(PREFIX).partition("-")[0]), 0)
                     if own.with_name(name).lstat().st_uid == os.getuid():
                         yield own.with_name(name) / self._folder.name
+
+
+def remove(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def _key(path: Path) -> str:

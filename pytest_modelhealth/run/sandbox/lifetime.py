@@ -18,7 +18,7 @@ from unittest import mock
 
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.run.sandbox.audit import audit, stop_auditing
-from pytest_modelhealth.run.sandbox.journal import PREFIX, Changes, Journal
+from pytest_modelhealth.run.sandbox.journal import PREFIX, Changes, Journal, remove
 from pytest_modelhealth.run.sandbox.processes import MARK, end_processes
 from pytest_modelhealth.run.sandbox.syscalls import Supervisor
 
@@ -38,14 +38,14 @@ _watchdog_inputs: set[IO[bytes]] = set()
 class Sandbox:
     """Files that the code in its block changes are put back at the end. `changes` lists them."""
 
-    def __init__(self, root: Path, dump: Path | None) -> None:
+    def __init__(self, root: Path, dump: Path | None, *, keeps_new: bool = True) -> None:
         self.root, self.dump = root.resolve(), dump and Path(os.path.realpath(dump))
-        self.changes = Changes()
+        self.changes, self._keeps_new = Changes(), keeps_new
 
     def __enter__(self) -> Sandbox:
         self.scratch = Path(tempfile.mkdtemp(prefix=f"{PREFIX}{os.getpid()}-")).resolve()
         with ExitStack() as stack:
-            stack.enter_context(_watchdog(self.scratch))
+            stack.enter_context(watchdog(self.scratch))
             self.journal = Journal.create(self.scratch, self.root, self.dump)
             self.supervisor = Supervisor(self.journal)
             for number in _FATAL if threading.current_thread() is threading.main_thread() else ():
@@ -61,6 +61,8 @@ class Sandbox:
                 end_processes(self.scratch)
             self.supervisor.close()
             self.changes = self.journal.restore()
+            while self.changes.created and not self._keeps_new:
+                remove(self.changes.created.pop())
             shutil.rmtree(self.scratch, ignore_errors=True)
         if self.changes.failed:
             raise ModelHealthError(
@@ -106,7 +108,7 @@ def clean_up(scratch: Path) -> None:
 
 
 @contextmanager
-def _watchdog(scratch: Path) -> Iterator[None]:
+def watchdog(scratch: Path) -> Iterator[None]:
     """A process that cleans up if we leave the scratch folder behind."""
     arguments = [sys.executable, "-ISBc", _WATCHDOG, str(scratch), str(Path(__file__).parents[3])]
     with subprocess.Popen(arguments, stdin=subprocess.PIPE, start_new_session=True) as process:

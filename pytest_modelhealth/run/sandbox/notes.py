@@ -21,7 +21,7 @@ def sandboxed(
 ) -> Health:
     """`train` returns the judging, which comes last, as the gate runs the code again in it."""
     __tracebackhide__ = True
-    sandbox = Sandbox(context.root, context.dump_to)
+    sandbox = Sandbox(context.root, context.dump_to, keeps_new=context.rerun is None)
     try:
         with sandbox:
             conclude = train(with_notes(context, lambda: _notes(sandbox)), sandbox)

@@ -115,7 +115,7 @@ def _built(key: str, value: Any, source: ConfigSource) -> Any:
         return factory({"_target_": value} if isinstance(value, str) else value, where)
     if key in ("inputs", "targets") and isinstance(value, str) and "(" in value:
         return value_of(value, key, where)
-    if key in ("allow", "watch"):
+    if key in ("allow", "watch", "compare"):
         listed = value if isinstance(value, list) else [value]
         return [
             value_of(one, key, where) if isinstance(one, str) else instantiate(one, where)

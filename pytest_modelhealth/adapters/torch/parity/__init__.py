@@ -1,0 +1,1 @@
+"""The comparisons of `compare=` that run on copies of a model: all but `training`."""
