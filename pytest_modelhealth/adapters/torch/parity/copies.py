@@ -169,7 +169,7 @@ class Copies:
             return Difference("same")
         nudged = (_finished(reference(sign), keys, grid, gradients) for sign in (1, -1))
         rounding = measure_rounding(old, *map(grid.without_padding, nudged))
-        if (noise := max(rounding[self.call.layer.name, *key] for key in keys)) > COARSE:
+        if (noise := max(rounding[(self.call.layer.name, *key)] for key in keys)) > COARSE:
             raise CannotProbe(
                 f"rounding alone moves the prediction by {noise:.0%}. Run the model in float32, "
                 "and let it draw from torch's random generator only"
