@@ -85,6 +85,7 @@ class Options:
     batch_dim: int | None = 0
     keep: Any = None
     tolerance: float | Mapping[str, float] | None = None
+    sketching: Mapping[str, Any] | None = None  # set by the gate alone: a `compare.values.Plan`
 
     def comparisons(self, *, of_training: bool = False) -> list[Comparison]:
         """Those that `checks` leaves on: the ones of whole trainings, or all others."""
@@ -92,7 +93,7 @@ class Options:
         return [one for one in wanted if (one.name == "training") == of_training]
 
 
-NAMES = tuple(field.name for field in fields(Options))
+NAMES = tuple(field.name for field in fields(Options) if field.name != "sketching")
 
 
 def validated(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -93,6 +93,7 @@ class ChildFolder:
             "keep": _encoded(options.keep),
             "allow": [[one.kind, _encoded(one.layers), one.reason] for one in options.allow],
             "compare": list(map(_as_text, options.comparisons())),
+            "sketching": options.sketching,
             "rerun": order.rerun and asdict(order.rerun),
             "compared": list(map(asdict, order.compared)),
             "root": str(order.root),
@@ -112,7 +113,7 @@ class ChildFolder:
         given["compare"] = [Comparison(**json.loads(text)) for text in content["compare"]]
         rerun = content["rerun"] and Rerun(**content["rerun"])
         compared = tuple(Compared(**fields) for fields in content["compared"])
-        options = Options(**validated(given))
+        options = Options(**validated(given), sketching=content["sketching"])
         return ChildConfig(options, root, dump, content["launcher"], rerun, compared)
 
     def note_progress(self) -> None:
