@@ -365,6 +365,118 @@ def steep_surrogate_gradient():
     return classifier(spike=Apply(spike))
 
 
+@healthy("saturated-units")
+def surrogate_in_a_layer_of_its_own():
+    def spike(x, m):
+        soft = m.slope(50 * x)
+        return (x > 0).float() + soft - soft.data
+
+    return classifier(spike=Apply(spike, slope=nn.Sigmoid()))
+
+
+@healthy("saturated-units")
+def cold_softmax_under_a_hard_choice():
+    def choose(x):
+        soft = (500 * x).softmax(-1)
+        return (F.one_hot(soft.argmax(-1), WIDTH) - soft).detach() + soft
+
+    return classifier(choose=Apply(choose))
+
+
+@healthy()
+def eight_layers_of_a_hand_written_lstm():
+    def unrolled(x, m):
+        states = [cell := torch.zeros_like(x[:, 0])]
+        for given in x.unbind(1):
+            write, keep, new, read = (m.inward(given) + m.onward(states[-1])).chunk(4, -1)
+            cell = keep.sigmoid() * cell + write.sigmoid() * new.tanh()
+            states.append(read.sigmoid() * cell.tanh())
+        return torch.stack(states[1:], 1)
+
+    def layer():
+        return Apply(unrolled, inward=dense(outputs=4 * WIDTH), onward=dense(outputs=4 * WIDTH))
+
+    return language_model(**{f"rnn{depth}": layer() for depth in range(8)})
+
+
+@healthy("initial-loss")
+def head_scaled_by_its_two_classes():
+    head = dense(1024, 2, bias=0)
+    nn.init.uniform_(head.weight, -(2**-0.5), 2**-0.5)
+    options = classifier(wide=dense(outputs=1024), norm=nn.BatchNorm1d(1024), head=head)
+    return options | {"targets": options["targets"] % 2, "steps": 1}
+
+
+@healthy("initial-loss")
+def high_start_that_does_not_last():
+    head = dense(2048, 100, std=0.155)
+    options = classifier(wide=dense(outputs=2048), norm=nn.BatchNorm1d(2048), head=head)
+    return options | {"optimizer": lambda m: torch.optim.Adam(m.parameters(), 3e-3)}
+
+
+@healthy()
+def gains_on_both_sides_of_a_product():
+    def product(x, m):
+        return (m.query(x) * m.query_gain) * (m.key(x) * m.key_gain)
+
+    gains = {name: nn.Parameter(torch.ones(1, WIDTH)) for name in ("query_gain", "key_gain")}
+    return classifier(product=Apply(product, query=dense(), key=dense(), **gains))
+
+
+@healthy()
+def scaling_vector_of_ones():
+    scale = nn.Parameter(torch.ones(WIDTH, 1))
+    return classifier(adapter=Apply(lambda x, m: x * m.scale.flatten(), scale=scale))
+
+
+@healthy()
+def streams_that_part_one_by_one():
+    def mixed(x, m):
+        streams = x[:, None] + m.offsets
+        return streams.mean(1) + m.branch(streams[:, 0])
+
+    offsets = nn.Parameter(torch.zeros(4, WIDTH))
+    return classifier(streams=Apply(mixed, offsets=offsets, branch=dense()))
+
+
+@healthy("collapsed-output")
+def codebook_far_from_the_first_codes():
+    def quantised(x, m):
+        nearest = m.codes[torch.cdist(x, m.codes).argmin(-1)]
+        return x + (nearest - x).detach()
+
+    codes = torch.randn(8, WIDTH) * torch.arange(1.0, 9)[:, None]
+    return classifier(quantiser=Apply(quantised, codes=codes))
+
+
+@healthy()
+def gradient_spike_of_a_start_from_the_data():
+    def normalised(x, m):
+        if not m.start.any():
+            m.start.copy_(x.detach() - 1e-5 * torch.randn_like(x))
+        return F.normalize(x - m.start) if m.training else x
+
+    start = nn.Parameter(torch.zeros(BATCH, WIDTH), requires_grad=False)
+    options = classifier(residue=Apply(normalised, start=start))
+    return options | {"optimizer": lambda m: torch.optim.Adam(m.parameters(), 0.03)}
+
+
+def test_a_critic_that_learns_first_is_no_high_start():
+    def train():
+        maker, critic = dense(), dense(outputs=1)
+        making = torch.optim.SGD(maker.parameters(), 1e-3)
+        judging = torch.optim.SGD(critic.parameters(), 3)
+        while True:
+            fake = maker(torch.randn(BATCH, WIDTH) + 1)
+            for optimizer, given, label in ((judging, fake.detach(), 0.0), (making, fake, 1.0)):
+                optimizer.zero_grad()
+                labels = torch.full((BATCH, 1), label)
+                F.binary_cross_entropy_with_logits(critic(given), labels).backward()
+                optimizer.step()
+
+    assert examine(train=train).findings == ()
+
+
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize(("build", "note"), HEALTHY)
 def test_no_finding(build, note, seed):

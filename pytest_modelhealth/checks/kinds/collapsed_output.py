@@ -13,6 +13,7 @@ import numpy as np
 from pytest_modelhealth.checks import relations
 from pytest_modelhealth.checks.check import Evaluation, Probe, ScaleCheck
 from pytest_modelhealth.checks.evidence import Evidence
+from pytest_modelhealth.checks.kinds.no_gradient import Choice
 from pytest_modelhealth.checks.relations import (
     Pair,
     merges_by_itself,
@@ -34,6 +35,7 @@ SUDDEN_COLLAPSE = 0.02
 OFFSET_SPREAD = 0.01
 SUMS = {"mean", "sum", *(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3))}
 CANCELLED = 1e-5  # of the size of what was summed
+_QUANTISING = ("argmin", "argmax", "min", "max", "add")  # the last passes a code straight through
 _MERGES = "a norm or softmax over an axis of size 1, a factor of zero, or a faded signal."
 _IGNORES_INPUT = "the output does not depend on the input at all."
 
@@ -75,6 +77,11 @@ class CollapsedOutput(ScaleCheck):
         facts = list(filter(_is_collapsed, run.facts(Collapse)))
         for fact in [one for one in facts if not one.at_start] or facts:
             message, hint = "the prediction is the same for every sample", _IGNORES_INPUT
+            if fact.operation in _QUANTISING and any(
+                choice.layer == fact.layer for choice in run.facts(Choice)
+            ):
+                yield run.note(self.kind, fact.layer, f"{message}, as all still pick one code")
+                continue
             if fact.operation:
                 message, hint = (
                     f"{message}; the samples last differ before {fact.operation}",

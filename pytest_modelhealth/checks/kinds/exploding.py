@@ -21,6 +21,8 @@ from pytest_modelhealth.dump.records import Node
 KIND = "exploding"
 EXPLODING = 300.0  # the size of a layer's output, over that of the data
 EXPLODING_BACKWARD = 1e4  # |gradient| x |weight| in the first quarter of the layers, over the last
+# The limit for a gradient that has settled by the second step, as after a start from the data.
+SPIKE, SETTLED = 1e6, 30.0
 LARGE = 10.0  # a signal this size can shut the units that it meets
 
 
@@ -109,9 +111,9 @@ def _further_explosions(run: Evidence, chain: list[Node]) -> Iterator[Finding]:
 
 
 def _growing_gradient(run: Evidence, chain: list[Node]) -> Finding | None:
-    def sensitivity(node: Node) -> float:
+    def sensitivity(node: Node, step: int = 0) -> float:
         return max(
-            run.largest("norm", one.name, "weight") * run.first("norm", one.name, "grad")
+            run.largest("norm", one.name, "weight") * run.series("norm", one.name, "grad")[step]
             for one in run.matrices_of(node)
         )
 
@@ -120,7 +122,9 @@ def _growing_gradient(run: Evidence, chain: list[Node]) -> Finding | None:
         return None
     sizes, quarter = [sensitivity(node) for node in layers], 1 + len(layers) // 4
     front, back = max(sizes[:quarter]), max(sizes[-quarter:])
-    if front < EXPLODING_BACKWARD * back or front < EXPLODING:
+    then = max(sensitivity(node, min(1, len(run.early) - 1)) for node in layers[:quarter])
+    limit = SPIKE if then < SETTLED * back else EXPLODING_BACKWARD
+    if front < limit * back or front < EXPLODING:
         return None
     backwards = [n for n in reversed(chain) if run.first("norm", n.name, "output_grad") > 0]
     levels = list(accumulate((run.first("norm", n.name, "output_grad") for n in backwards), max))
@@ -131,6 +135,6 @@ def _growing_gradient(run: Evidence, chain: list[Node]) -> Finding | None:
         f"the gradient grows {times(front / back)} on its way back to {layers[0].name}",
         "a deep stack of normalised layers with no residual, or a division by a tiny number.",
         growth=front / back,
-        limit=EXPLODING_BACKWARD,
+        limit=limit,
         backward=1,
     )

@@ -19,6 +19,7 @@ from pytest_modelhealth.dump.records import Node
 OVER_CHANCE = 3.0  # cross-entropy over ln(classes)
 OVER_TARGETS = 25.0  # squared error over the targets' mean square, or over 1 if that is more
 ALIGNED = 2.5  # a head's output over what unrelated weights of its size would give
+NEAR_MISS = 1.6  # of the limit; up to here a high start is harmless if it does not last
 FEWEST_ROWS = 4
 MARGIN, LARGEST_MARGIN = 1.5, 200.0  # in standard deviations of the logits, and in their units
 
@@ -37,6 +38,8 @@ class InitialLoss(ScaleCheck):
         if not calls:
             yield skip(self.kind, "the loss is of no form whose chance level is known")
         blamed: set[str] = set()
+        if len(run.early[0].losses) > 1:  # a generator's loss is read after its critic has learned
+            calls[1:] = [one for one in calls[1:] if not one.function.startswith("binary")]
         for result in filter(None, (self._of_call(run, call) for call in calls)):
             if result.level != "finding":
                 yield result
@@ -58,6 +61,11 @@ class InitialLoss(ScaleCheck):
         if head and _is_trained(run, head):
             why = "as from a trained or scaled head on new targets"
             return run.note(self.kind, head.name, f"{message}, {why}")
+        if head and _is_scaled_by_fan_out(run, head):
+            why = "as a head that is scaled by its fan-out starts large with few classes"
+            return run.note(self.kind, head.name, f"{message}, {why}")
+        if ratio < NEAR_MISS * limit and _has_halved(run):
+            return run.note(self.kind, "loss", f"{message}, but the first steps undo that")
         if call.handicap > MARGIN and (call.min or 0) > -LARGEST_MARGIN and call.rows > 7:
             return run.note(self.kind, "loss", f"{message}, as a margin holds the right class back")
         if call.chance is None and "targets" in run.info.inferred:
@@ -91,6 +99,25 @@ def _is_trained(run: Evidence, head: Node) -> bool:
     biases = [run.first("rms", one.name, "weight") for one in parameters if len(one.shape) == 1]
     by_chance = math.hypot(gain * run.first("rms", head.name, "input"), *biases)
     return abs(mean) < weights / 2 and run.first("rms", head.name, "output") > ALIGNED * by_chance
+
+
+def _is_scaled_by_fan_out(run: Evidence, head: Node) -> bool:
+    """The rules of the image models, which are small only with about as many classes as inputs."""
+    for matrix in run.matrices_of(head):
+        classes, inputs, *kernel = matrix.shape
+        rms, bound = (run.first(name, matrix.name, "weight") for name in ("rms", "abs_max"))
+        is_kaiming = bool(kernel) and math.isclose(
+            rms**2 * classes * math.prod(kernel), 2, rel_tol=0.15
+        )
+        is_uniform = any(math.isclose(bound**2 * classes, one, rel_tol=0.03) for one in (1, 3))
+        if inputs > 4 * classes and (is_kaiming or is_uniform):
+            return True
+    return False
+
+
+def _has_halved(run: Evidence) -> bool:
+    first, *later = (sum(step.losses.values()) for step in run.early[:3])
+    return any(0 <= loss < first / 2 for loss in later)
 
 
 def _culprit(run: Evidence, head: Node) -> str:

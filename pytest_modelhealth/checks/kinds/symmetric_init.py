@@ -24,6 +24,7 @@ from pytest_modelhealth.dump.names import common_ancestor, parent_of
 KIND = "symmetric-init"
 SYMMETRIC = 0.5
 DOUBTFUL_SHARE = 0.4  # the probe looks closer past this
+UNPARTED = 0.9  # of the units that started as copies
 SAME = 1e-3  # relative to a row's largest value; rounding differs from row to row
 
 
@@ -67,13 +68,13 @@ class RandomPush(Probe):
         for (name, axis), units in alike.items():
             if name in gradients and gradients[name].any():
                 rows = np.moveaxis(gradients[name], axis, 0).reshape(len(units), -1)
-                copies = units & _matching(rows, unsettled.pop((name, axis)))
-                yield DuplicateUnits(
-                    parameter=name,
-                    copies=int(copies.sum()),
-                    active=int(rows.any(1).sum()),
-                    units=len(units),
-                )
+                firsts, active = unsettled.pop((name, axis)), rows.any(1)
+                copies = int((units & _matching(rows, firsts)).sum())
+                # Where some copies have parted, the rest follow, as with streams that mix.
+                if copies > UNPARTED * (active & (np.bincount(firsts)[firsts] > 1)).sum():
+                    yield DuplicateUnits(
+                        parameter=name, copies=copies, active=int(active.sum()), units=len(units)
+                    )
 
 
 class SymmetricInit(NumericCheck):
@@ -131,7 +132,9 @@ def _cloned_layers(run: Evidence) -> Iterator[Finding]:
     by_start = defaultdict(list)
     for one in run.trainable:
         start = tuple(run.first(name, one.name, "weight") for name in ("norm", "mean"))
-        if len(one.shape) > 1 and start[0] > 0 and run.ever_nonzero(one.name, "grad"):
+        # Constant gains on both sides of a product learn alike, and lose nothing by it.
+        is_drawn = run.first("min", one.name, "weight") < run.first("max", one.name, "weight")
+        if len(one.shape) > 1 and is_drawn and run.ever_nonzero(one.name, "grad"):
             by_start[(*one.shape, *start)].append(one.name)
     reported: set[str] = set()
     for first, *others in by_start.values():

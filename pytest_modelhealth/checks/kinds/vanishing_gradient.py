@@ -19,13 +19,14 @@ from pytest_modelhealth.checks.signals import (
     size_of,
     steepest,
 )
-from pytest_modelhealth.dump.facts import Fact
+from pytest_modelhealth.dump.facts import Fact, Units
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import is_under, lineage
 from pytest_modelhealth.dump.records import Node
 
 VANISHING = 5e-6  # the gradient at the first layers, over that at the last
 VANISHING_IN_A_PART = 1e-6  # the same within one container, such as a branch or a tower
+HALF_OPEN = 0.25  # what the two gates of a hand-written cell let through at the start
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +98,7 @@ def _fading(
     """A trunk fades when every layer up to some point is starved. A quiet branch is no trunk."""
     if len(chain) < 2:
         return None
-    limit = VANISHING if is_whole else VANISHING_IN_A_PART
+    limit = (VANISHING if is_whole else VANISHING_IN_A_PART) * HALF_OPEN ** _gated_cells(run, chain)
     back = max(gradients[node.name] for node in chain[-1 - len(chain) // 4 :])
     if gradients[chain[0].name] > limit * back:
         return None
@@ -133,6 +134,12 @@ def _fading(
         < min(sizes[len(starved) :] or sizes)
         < FADED * max(sizes[0], size_of(run, chain[0].name, "input")),
     )
+
+
+def _gated_cells(run: Evidence, chain: list[Node]) -> int:
+    """The layers that call both sigmoid and tanh. Those of torch are measured with open gates."""
+    calls = {(site.layer, site.function) for site in run.facts(Units)}
+    return sum({(node.name, "sigmoid"), (node.name, "tanh")} <= calls for node in chain)
 
 
 def _is_beside(run: Evidence, node: Node, starved: list[Node]) -> bool:

@@ -19,10 +19,11 @@ from pytest_modelhealth.adapters.torch.probes.flow import Flow
 from pytest_modelhealth.adapters.torch.trees import map_tensors, tensors_in
 from pytest_modelhealth.checks.kinds.collapsed_output import CANCELLED
 from pytest_modelhealth.dump.facts import Units
+from pytest_modelhealth.dump.names import parent_of
 
 _CONVOLUTIONS = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)]
 _RECURRENT = [name + cell for name in ("lstm", "gru", "rnn_tanh") for cell in ("", "_cell")]
-_THRESHOLDS = ("gt", "ge", "lt", "le", "sign", "round", "heaviside")
+_THRESHOLDS = ("gt", "ge", "lt", "le", "sign", "round", "heaviside", "argmax", "argmin")
 MASKED_BELOW = -1e3
 MOST_ROWS = 1024
 
@@ -54,7 +55,7 @@ class UnitWatcher:
             **dict.fromkeys(_RECURRENT, self._recurrent),
             **dict.fromkeys(["clamp", "clamp_min", "hardtanh", "relu6"], self._clamp),
             **dict.fromkeys(_THRESHOLDS, partial(self._note_shape, self._thresholded)),
-            "detach": partial(self._note_shape, self._detached),
+            **dict.fromkeys(["detach", "data"], partial(self._note_shape, self._detached)),
             "softmax": self._softmax,
             "scaled_dot_product_attention": self._fused_attention,
             "multi_head_attention_forward": self._multi_head_attention,
@@ -64,7 +65,11 @@ class UnitWatcher:
         """A straight-through estimator takes a threshold's value and a steep function's slope."""
         straight_through = self._thresholded & self._detached
         for site in self._sites.values():
-            is_surrogate = (site.facts["layer"], site.shape) in straight_through
+            # A softmax has no shape here: beside a threshold it is the soft form of the choice.
+            near = site.facts["layer"], parent_of(site.facts["layer"])
+            is_surrogate = any(
+                layer in near and site.shape in (shape, None) for layer, shape in straight_through
+            )
             facts: dict[str, Any] = site.facts | _summary(site)
             yield cls(**facts, is_surrogate=is_surrogate)
 
