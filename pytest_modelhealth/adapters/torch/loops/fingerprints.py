@@ -1,0 +1,78 @@
+"""Tells samples apart by a number each, from which their values cannot be read back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pytest_modelhealth.adapters.tensors.unpacking import has_values, is_strided, local
+from pytest_modelhealth.adapters.torch.loops.observer import Loop, OuterCall
+from pytest_modelhealth.adapters.torch.trees import tensors_in
+
+FEWEST_SAMPLES = 4  # of a batch, to say that all are alike or that all but one are lost
+_MOST_VALUES = 512  # that are read of each sample
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether it holds real numbers, and all of them here."""
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and is_strided(tensor)
+    return is_plain and has_values(tensor) and not (tensor.is_complex() or tensor.is_quantized)
+
+
+def readable(value: Any) -> list[Tensor]:
+    return [one.detach() for one in map(local, tensors_in(value)) if is_readable(one)]
+
+
+def batches_in(call: OuterCall) -> list[Tensor]:
+    """The call's inputs with the samples along the first axis, those with several values first."""
+    axis = call.model.subject.input_spec.batch_dim or 0
+    found = [one.movedim(axis, 0) for one in readable((call.args, call.kwargs)) if one.ndim > axis]
+    return sorted(found, key=lambda one: one.ndim == 1)
+
+
+def fingerprints(batch: Tensor) -> Tensor:
+    """One for each row. Integer sums are exact, so the rest of the batch does not matter."""
+    rows = batch.reshape(len(batch), -1)
+    values = rows[:, :: (rows.shape[1] // _MOST_VALUES * 2 + 1)].float().view(torch.int32)
+    return (values * _factors(values.device)[: values.shape[1]]).sum(1)
+
+
+@cache
+def _factors(device: torch.device) -> Tensor:
+    odd = np.random.default_rng(0).integers(2**63, size=_MOST_VALUES) | 1
+    return torch.from_numpy(odd).to(device)
+
+
+def digest(prints: Iterable[Tensor]) -> str:
+    return digest_of(b"".join(one.cpu().numpy().tobytes() for one in prints))
+
+
+def digest_of(content: bytes) -> str:
+    return blake2b(content, digest_size=8).hexdigest()
+
+
+def stage_of(loop: Loop) -> object:
+    """A new optimizer begins a new training, which may rightly repeat an earlier one's data."""
+    return next((one.optimizer for one in reversed(loop.optimizers.alive())), None)
+
+
+def step_of(loop: Loop) -> int:
+    """The step in progress."""
+    return max((one.steps for model in loop.models for one in model.holders), default=0)
+
+
+def is_shuffled(loader: Any) -> bool:
+    """Whether a loader or a sampler is meant to give another order in each epoch."""
+    for inner in (getattr(loader, name, None) for name in ("batch_sampler", "sampler")):
+        if inner is not None and is_shuffled(inner):
+            return True
+    if isinstance(loader, torch.utils.data.DataLoader):
+        return False
+    is_random = any(hasattr(loader, name) for name in ("generator", "rng", "seed"))
+    return bool(getattr(loader, "shuffle", is_random))

@@ -1,0 +1,235 @@
+"""Follows each DataLoader through its epochs, and compares its workers and its epochs."""
+
+from __future__ import annotations
+
+import json
+import math
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from dataclasses import asdict, dataclass, field
+from functools import partial, reduce
+from itertools import combinations, starmap
+from typing import IO, Any
+from weakref import WeakKeyDictionary, ref
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, dataloader, get_worker_info
+
+from pytest_modelhealth.adapters.torch.loops.fetches import Fetch, watch
+from pytest_modelhealth.adapters.torch.loops.fingerprints import is_shuffled, stage_of, step_of
+from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
+from pytest_modelhealth.adapters.torch.loops.patching import patched
+from pytest_modelhealth.checks.kinds import data_leak, lost_samples, repeated_data
+from pytest_modelhealth.checks.kinds.data_leak import Overlap
+from pytest_modelhealth.checks.kinds.lost_samples import OneSample
+from pytest_modelhealth.checks.kinds.repeated_data import RankDraws, Repeat
+
+_MOST_LOADERS = 16
+_MOST_EPOCHS = 4  # of each loader
+_FEWEST_ORDERS = 40_000  # in which the first samples could have come, to rule out chance
+_NOT_FORKED = "the DataLoader's workers were not forked, so what they do was not seen"
+
+
+@dataclass(eq=False)
+class _Epoch:
+    loader: _Loader
+    batches: int = 0
+    step: int | None = None  # the first that trained on it
+    stage: object = None
+    location: str | None = None
+    fetches: list[Fetch] = field(default_factory=list)
+
+
+class _Loader:
+    """What is needed of one. It must not be kept alive, or its workers would live on."""
+
+    def __init__(self, loader: DataLoader[Any], number: int) -> None:
+        self.number, self.is_shuffled = number, is_shuffled(loader)
+        self.epochs: list[_Epoch] = []
+        self.collate, dataset = loader.collate_fn, loader.dataset
+        self.dataset = self._identity(dataset)
+        is_part = isinstance(loader.sampler, SubsetRandomSampler)
+        self._picks = [getattr(loader.sampler, "indices", ())] * is_part
+        while isinstance(dataset, Subset):
+            self._picks.append(dataset.indices)
+            dataset = dataset.dataset
+        self.whole = self._identity(dataset)
+        self.getitem = getattr(type(dataset), "__getitem__", None)
+        self.iterate = getattr(type(dataset), "__iter__", None)
+
+    def _identity(self, dataset: Any) -> object:
+        """An object has one plain weak reference, so this can be compared with `is`."""
+        return ref(dataset) if hasattr(dataset, "__weakref__") else self
+
+    @property
+    def trained(self) -> list[_Epoch]:
+        return [one for one in self.epochs if one.step is not None]
+
+    def indices(self) -> set[int]:
+        """The part of the whole dataset that it reads. Empty if it reads all."""
+        picks = [np.asarray(one) for one in self._picks]
+        return set(reduce(lambda outer, inner: inner[outer], picks).tolist()) if picks else set()
+
+
+class Loaders(Observer):
+    kinds = (repeated_data.KIND, lost_samples.KIND, data_leak.KIND)
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._loaders: list[_Loader] = []
+        self._known: WeakKeyDictionary[Any, _Loader] = WeakKeyDictionary()
+        self._running: WeakKeyDictionary[Any, _Epoch] = WeakKeyDictionary()  # by iterator
+        self._feeding: dict[_Loader, _Epoch] = {}  # those that the next backward pass trains on
+        self._opening: tuple[int, int] | None = None
+        self._file: IO[bytes] | None = None  # forked workers inherit it
+
+    def patches(self) -> Iterator[AbstractContextManager[Any]]:
+        yield patched(DataLoader, "__iter__", self._hook_iter)
+        yield patched(dataloader._BaseDataLoaderIter, "__next__", self._hook_next)
+        yield patched(dataloader._DatasetKind, "create_fetcher", self._hook_fetcher)
+
+    def _hook_iter(self, begin: Any) -> Any:
+        def hooked(loader: DataLoader[Any]) -> Any:
+            __tracebackhide__ = True
+            if get_worker_info():
+                return begin(loader)
+            if loader not in self._known and len(self._loaders) < _MOST_LOADERS:
+                self._known[loader] = _Loader(loader, len(self._loaders))
+                self._loaders.append(self._known[loader])
+            known = self._known.get(loader)
+            if known is None or len(known.epochs) >= _MOST_EPOCHS:
+                self._running.pop(iterator := begin(loader), None)
+                return iterator
+            self._file = self._file or tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+            self._opening = known.number, len(known.epochs)
+            known.epochs.append(epoch := _Epoch(known))
+            try:
+                self._running[iterator := begin(loader)] = epoch
+            finally:
+                self._opening = None
+            return iterator
+
+        return hooked
+
+    def _hook_fetcher(self, create: Any) -> Any:
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            fetcher, info, epoch = create(*args, **kwargs), get_worker_info(), self._opening
+            if epoch and epoch[1] < _MOST_EPOCHS and (not info or info.dataset is fetcher.dataset):
+                self._opening = epoch[0], epoch[1] + 1  # for a persistent worker's next fetcher
+                watch(fetcher, epoch, self._report)
+            return fetcher
+
+        return hooked
+
+    def _report(self, fetch: Fetch) -> None:
+        if self._file and not self._file.closed:
+            self._file.write(f"{json.dumps(asdict(fetch))}\n".encode())
+
+    def _hook_next(self, take: Any) -> Any:
+        def hooked(iterator: Any) -> Any:
+            __tracebackhide__ = True
+            epoch = self._running.get(iterator)
+            if epoch is None or (epoch.step is not None and epoch.batches > 1):
+                return take(iterator)
+            self._feeding.pop(epoch.loader, None)  # if this is its end, it feeds nothing more
+            batch = take(iterator)
+            self._feeding[epoch.loader], epoch.stage = epoch, stage_of(self.loop)
+            epoch.batches += 1
+            epoch.location = self.loop.here() if self.loop.models else None
+            return batch
+
+        return hooked
+
+    def call_begins(self, call: OuterCall) -> None:
+        if not call.has_gradients and not call.layer.module.training:
+            self._feeding.clear()
+
+    def backward_done(self, roots: list[Tensor]) -> None:
+        while self._feeding:
+            _, epoch = self._feeding.popitem()
+            epoch.step = step_of(self.loop) if epoch.step is None else epoch.step
+
+    def finish(self) -> None:
+        if self._file is None:
+            return
+        with self._file as file:
+            file.seek(0)
+            lines = file.read().split(b"\n")[:-1]
+        for fetch in (Fetch(**json.loads(line)) for line in lines):
+            self._loaders[fetch.epoch[0]].epochs[fetch.epoch[1]].fetches.append(fetch)
+        log, training = self.loop.log, [one for one in self._loaders if one.trained]
+        for loader in training:
+            first = loader.trained[0]
+            errors = (fetch.error for fetch in first.fetches) if first.fetches else [_NOT_FORKED]
+            if error := next(filter(None, errors), None):
+                log.skip(error, repeated_data.KIND, lost_samples.KIND)
+            log.note(OneSample, self._lost(first))
+            log.note(Overlap, self._overlaps(loader))
+            states = [state for one in first.fetches for _, state, _ in one.streams]
+            if states and log.header.run.world_size > 1:
+                log.note(RankDraws, [RankDraws(states=states)])
+        epochs = [epoch for loader in training for epoch in loader.trained]
+        found = (*map(self._workers_alike, epochs), *starmap(self._again, combinations(epochs, 2)))
+        log.note(Repeat, {(one.cause, one.location): one for one in found[::-1] if one}.values())
+
+    def _line_of(self, function: object, epoch: _Epoch) -> str | None:
+        return self.loop.models[0].layout.locator.of_function(function) or epoch.location
+
+    def _lost(self, epoch: _Epoch) -> Iterator[OneSample]:
+        sizes = [one.kept_one_of for one in epoch.fetches]
+        if sizes and all(sizes):
+            location = self._line_of(epoch.loader.collate, epoch)
+            yield OneSample(samples=sizes[0], by_collate=True, location=location)
+
+    def _workers_alike(self, epoch: _Epoch) -> Repeat | None:
+        loader, step = epoch.loader, epoch.step or 0
+        for one, other in combinations(epoch.fetches, 2):
+            if one.worker != other.worker and (name := _shared(one, other, seeded_too=True)):
+                location = self._line_of(loader.getitem, epoch)
+                return Repeat(cause="workers", by=name, location=location, step=step)
+        firsts = [one.content for one in epoch.fetches if one.content and not one.number]
+        # Batches that are all alike, as a benchmark's are, say nothing of the workers.
+        if len(set(firsts)) < len(firsts) and len({one.content for one in epoch.fetches}) > 1:
+            return Repeat(cause="stream", location=self._line_of(loader.iterate, epoch), step=step)
+        return None
+
+    def _again(self, early: _Epoch, late: _Epoch) -> Repeat | None:
+        loader = late.loader
+        is_same = early.loader.dataset is loader.dataset and early.stage is late.stage
+        if not is_same or early.step == late.step or not early.fetches:
+            return None
+        repeat = partial(Repeat, location=late.location, step=late.step or 0, earlier=early.step)
+        theirs = {(one.number, one.worker): one for one in early.fetches}
+        ours = sorted(late.fetches, key=lambda one: (one.number, one.worker))
+        pairs = [(theirs[at], one) for one in ours if (at := (one.number, one.worker)) in theirs]
+        if pairs and all(a.indices == b.indices for a, b in pairs):
+            order = list(dict.fromkeys(index for _, one in pairs for index in one.indices))
+            is_rare = math.perm(ours[0].size, len(order[:8])) >= _FEWEST_ORDERS
+            if loader.is_shuffled and is_rare and order != sorted(order):
+                return repeat(cause="order")
+            is_cut = len(loader.epochs) > 2 and all(one.batches == 1 for one in loader.epochs)
+            if is_cut and len(ours[0].indices) < ours[0].size and not loader.is_shuffled:
+                return repeat(cause="restart")
+        name = next(filter(None, (_shared(a, b, seeded_too=False) for a, b in pairs)), None)
+        if name and not self._workers_alike(early):
+            return repeat(cause="epochs", by=name)
+        return None
+
+    def _overlaps(self, loader: _Loader) -> Iterator[Overlap]:
+        stage = loader.trained[0].stage
+        for other in self._loaders:
+            epoch = next((one for one in other.epochs if one.batches and one.stage is stage), None)
+            if epoch and not other.trained and other.whole is loader.whole:
+                ours, theirs = loader.indices(), other.indices()
+                if 0 < len(ours & theirs) < min(len(ours), len(theirs)):
+                    location = epoch.location or loader.trained[0].location
+                    yield Overlap(shared=len(ours & theirs), samples=len(theirs), location=location)
+
+
+def _shared(one: Fetch, other: Fetch, *, seeded_too: bool) -> str | None:
+    """A generator that drew the same for both. A seed for each index fixes samples on purpose."""
+    states = {state for _, state, is_seeded in other.streams if seeded_too or not is_seeded}
+    return next((name for name, state, _ in one.streams if state in states), None)
