@@ -16,6 +16,8 @@ from pytest_modelhealth.adapters.torch.loops.observer import Loop, OuterCall
 from pytest_modelhealth.adapters.torch.trees import tensors_in
 
 FEWEST_SAMPLES = 4  # of a batch, to say that all are alike or that all but one are lost
+_MOST_BATCHES = 512
+_MOST_SAMPLES = 1 << 16
 _MOST_VALUES = 512  # that are read of each sample
 
 
@@ -47,6 +49,25 @@ def fingerprints(batch: Tensor) -> Tensor:
 def _factors(device: torch.device) -> Tensor:
     odd = np.random.default_rng(0).integers(2**63, size=_MOST_VALUES) | 1
     return torch.from_numpy(odd).to(device)
+
+
+class Batches:
+    """Whole numbers for each sample, in one tensor that stays on its device until it is read."""
+
+    def __init__(self) -> None:
+        self._values = torch.empty(0, dtype=torch.int64, device="cpu")
+        self.sizes: list[int] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.sizes) >= _MOST_BATCHES or len(self._values) >= _MOST_SAMPLES
+
+    def append(self, values: Tensor) -> None:
+        self._values = torch.cat([self._values.to(values.device), values])
+        self.sizes.append(len(values))
+
+    def read(self) -> list[list[int]]:
+        return [one.tolist() for one in self._values.cpu().split(self.sizes)] if self.sizes else []
 
 
 def digest(prints: Iterable[Tensor]) -> str:

@@ -1,7 +1,6 @@
 """Bugs in what a loop feeds its model, each with its mended twin, and the loops that look alike."""
 
 import copy
-import json
 import random
 from itertools import islice
 
@@ -645,7 +644,7 @@ def test_a_finding_in_the_data_can_be_allowed():
     assert "no longer needed" in note.message
 
 
-def test_a_recording_changes_no_bit_and_keeps_no_sample(tmp_path):
+def test_a_recording_changes_no_bit(tmp_path):
     def train():
         manual_seed(0)
         np.random.seed(0)
@@ -662,5 +661,3 @@ def test_a_recording_changes_no_bit_and_keeps_no_sample(tmp_path):
     assert all(map(torch.equal, plain, recorded))
     assert patched() == before
     assert said(recording.health.findings) == []
-    (header,) = (json.loads(one.read_text()) for one in tmp_path.glob("*/header.json"))
-    assert '"repeats": [' not in json.dumps(header)

@@ -20,6 +20,7 @@ from torch import Tensor
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.inference.calling import LABELS, Forward
 from pytest_modelhealth.adapters.torch.loops.fingerprints import (
+    Batches,
     batches_in,
     fingerprints,
     is_readable,
@@ -37,7 +38,6 @@ from pytest_modelhealth.checks.kinds.wrong_labels import LabelFault
 _FEWEST_LABELS = 16
 _MOST_OUTPUTS = 64  # of one batch, beyond which it is a loop over time
 _MOST_FEATURES = 4096
-_MOST_BATCHES = 256
 _SHIFTS = range(-1, 5)  # from a position to that of its label
 
 
@@ -198,11 +198,11 @@ class SampleLabels(Observer):
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
         self._is_done = False
-        self._calls, self._batches = 0, 0
+        self._calls = 0
         self._batch: _Batch | None = None
         self._location: str | None = None
         self._columns: list[tuple[int, bool] | None] = []  # of the first two batches
-        self._labelled: list[tuple[Tensor, Tensor]] = []  # fingerprints and classes
+        self._samples, self._labels = Batches(), Batches()
 
     def call_done(self, call: OuterCall, output: Any) -> None:
         if self._is_done or not call.has_gradients:
@@ -222,21 +222,22 @@ class SampleLabels(Observer):
         if batch is None or batch.gradient is None or calls > 1:
             self._is_done = True
             return
-        self._batches += 1
-        if self._batches > 2:
-            self._labelled.append((batch.samples, batch.gradient.argmin(1)))
-        else:
+        has_classes = True
+        if len(self._columns) < 2:
             scores, gradient = (one.cpu().double() for one in (batch.scores, batch.gradient))
             labels = _classes(scores, gradient)
             self._columns.append(_column(batch.features, scores, gradient, labels))
-            self._labelled += [] if labels is None else [(batch.samples, labels)]
-        self._is_done = self._batches >= _MOST_BATCHES or 2 <= self._batches > len(self._labelled)
+            has_classes = labels is not None
+        if has_classes:
+            self._samples.append(batch.samples)
+            self._labels.append(batch.gradient.argmin(1))
+        self._is_done = self._samples.is_full or len(self._columns) == 2 > len(self._samples.sizes)
 
     def finish(self) -> None:
         if len(self._columns) == 2 and (found := self._columns[0]) and found == self._columns[1]:
             fact = VisibleLabels(column=found[0], is_certain=found[1], location=self._location)
             self.loop.log.note(VisibleLabels, [fact])
-        if counts := _relabelled([(a.tolist(), b.tolist()) for a, b in self._labelled]):
+        if counts := _relabelled(self._samples.read(), self._labels.read()):
             wrong, labels = counts
             fault = LabelFault(cause="order", wrong=wrong, labels=labels, location=self._location)
             self.loop.log.note(LabelFault, [fault])
@@ -286,18 +287,18 @@ def _column(
     return found[0], is_class or found[0] == features - 1
 
 
-def _relabelled(batches: list[tuple[list[int], list[int]]]) -> tuple[int, int] | None:
+def _relabelled(batches: list[list[int]], classes: list[list[int]]) -> tuple[int, int] | None:
     """How many samples came round in a shuffled epoch with another label, and of how many."""
     known: dict[int, int] = {}
     pairs: list[tuple[int | None, int]] = []
-    for samples, labels in batches:
+    for samples, labels in zip(batches, classes, strict=True):
         if pairs or not known.keys().isdisjoint(samples):
             pairs += zip(map(known.get, samples), labels, strict=True)
         if len(set(samples)) < len(samples):
             return None  # the same values may well be different samples
         known.update(zip(samples, labels, strict=True))
     again = [(old, new) for old, new in pairs if old is not None]
-    is_shuffled = len({tuple(samples) for samples, _ in batches}) == len(batches)
+    is_shuffled = len(set(map(tuple, batches))) == len(batches)
     if not is_shuffled or len(again) < max(2 * _FEWEST_LABELS, 0.9 * len(pairs)):
         return None
     chance = sum((count / len(known)) ** 2 for count in Counter(known.values()).values())

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sized
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import numpy as np
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader
 from pytest_modelhealth.adapters.torch.loops.discovery import variables
 from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     FEWEST_SAMPLES,
+    Batches,
     batches_in,
     digest,
     fingerprints,
@@ -29,33 +29,44 @@ from pytest_modelhealth.checks.kinds.data_leak import Overlap
 from pytest_modelhealth.checks.kinds.lost_samples import OneSample
 from pytest_modelhealth.checks.kinds.repeated_data import RankBatches, Repeat
 
-_MOST_BATCHES = 1024  # in training, and as many in evaluation
-_MOST_SAMPLES = 1 << 17
 _EARLY = 3  # batches, of which every input is looked at
 _FEWEST_SEEN = 16  # samples, for a share of them to mean anything
 
 
-@dataclass
-class _Batch:
-    samples: Tensor  # their fingerprints, which stay on the device until the end
+class _Batch(NamedTuple):
+    samples: list[int]
     step: int
     location: str | None
-    inputs: list[Tensor] = field(default_factory=list)  # those of all inputs, in an early batch
-    is_resumed: bool = False  # it is the first of a model that was rebuilt
-    had_more: bool = False  # the data had not run out by then
+
+
+class _History:
+    def __init__(self) -> None:
+        self.samples = Batches()
+        self.steps: list[int] = []
+        self._locations: list[str | None] = []
+
+    def append(self, samples: Tensor, step: int, location: str | None) -> None:
+        self.samples.append(samples)
+        self.steps.append(step)
+        self._locations.append(location)
+
+    def read(self) -> list[_Batch]:
+        return list(map(_Batch, self.samples.read(), self.steps, self._locations))
 
 
 class _Feed:
     """One model's. A batch is the first input of the first call after a backward pass."""
 
     def __init__(self) -> None:
-        self.trained: list[_Batch] = []
-        self.evaluated: list[_Batch] = []
-        self.pending: _Batch | None = None
+        self.trained, self.evaluated = _History(), _History()
+        self.pending: tuple[Tensor, int, str | None] | None = None
         self.entry: str | None = None  # the layer that the batches go to
         self.model: ref[torch.nn.Module] | None = None
-        self.room = _MOST_SAMPLES
+        # For the first batch of each model that was rebuilt: whether data was still unused.
+        self.resumes: dict[int, bool] = {}
+        self.digests: dict[int, str] = {}  # of the early batches, to compare ranks by
         self.rows_are_alike = True
+        self.has_gap = False  # some steps were not recorded
 
 
 class Samples(Observer):
@@ -67,52 +78,47 @@ class Samples(Observer):
 
     def call_begins(self, call: OuterCall) -> None:
         feed, model = self._feeds[call.model], call.model.layout.model
-        if feed.room <= 0 or len(feed.trained) >= _MOST_BATCHES or not (inputs := batches_in(call)):
+        steps, step = feed.trained.steps, step_of(self.loop)
+        feed.has_gap |= bool(steps) and step > steps[-1] + 1
+        if feed.has_gap or feed.trained.samples.is_full or not (inputs := batches_in(call)):
             return
         if not call.has_gradients:
-            is_entry = call.layer.name == feed.entry
-            if is_entry and not call.layer.module.training and len(feed.evaluated) < _MOST_BATCHES:
-                feed.evaluated.append(self._batch(feed, inputs[0]))
+            is_evaluation = call.layer.name == feed.entry and not call.layer.module.training
+            if is_evaluation and not feed.evaluated.samples.is_full:
+                feed.evaluated.append(fingerprints(inputs[0]), step, self.loop.here())
             return
         if feed.pending is None:
-            feed.pending, feed.entry = self._batch(feed, inputs[0]), call.layer.name
-            if feed.trained and feed.pending.step > feed.trained[-1].step + 1:
-                feed.room = 0  # what the steps between were fed is not known
-            elif feed.model and feed.model() is not model:
-                feed.pending.is_resumed = True
-                feed.pending.had_more = _has_more(len(feed.trained), inputs[0])
-            feed.model = ref(model)
-        if len(feed.trained) < _EARLY:
+            feed.pending = fingerprints(inputs[0]), step, self.loop.here()
+            if feed.model and feed.model() is not model:
+                feed.resumes[len(steps)] = _has_more(len(steps), inputs[0])
+            feed.entry, feed.model = call.layer.name, ref(model)
+            if len(steps) < _EARLY and self.loop.log.header.run.world_size > 1:
+                feed.digests[len(steps)] = digest(map(fingerprints, inputs))
+        if len(steps) < _EARLY:
             feed.rows_are_alike = feed.rows_are_alike and all(map(_is_one_row, inputs))
-            if self.loop.log.header.run.world_size > 1 and not feed.pending.inputs:
-                feed.pending.inputs = list(map(fingerprints, inputs))
-
-    def _batch(self, feed: _Feed, samples: Tensor) -> _Batch:
-        feed.room -= len(samples)
-        return _Batch(fingerprints(samples[:_MOST_SAMPLES]), step_of(self.loop), self.loop.here())
 
     def backward_done(self, roots: list[Tensor]) -> None:
         for feed in self._feeds.values():
-            if feed.pending and feed.room > 0:
-                feed.trained.append(feed.pending)
+            if feed.pending:
+                feed.trained.append(*feed.pending)
             feed.pending = None
 
     def finish(self) -> None:
         log = self.loop.log
         for model in self.loop.models:
             feed = self._feeds[model]
-            early = feed.trained[:_EARLY]
-            if len({digest([one.samples]) for one in early}) < 2:
+            batches = feed.trained.read()
+            if all(one.samples == batches[0].samples for one in batches[:_EARLY]):
                 continue  # one batch for ever is a choice
-            if early[0].inputs:
-                digests = [digest(one.inputs) for one in early]
-                log.note(RankBatches, [RankBatches(digests=digests, location=early[0].location)])
-            log.note(Repeat, _replays(feed.trained))
-            if model.subject.input_spec.batch_dim is None:
-                continue
-            if feed.rows_are_alike and (count := len(early[0].samples)) >= FEWEST_SAMPLES:
-                log.note(OneSample, [OneSample(samples=count, location=early[0].location)])
-            log.note(Overlap, _overlaps(feed) if feed.evaluated else ())
+            samples, _, location = batches[0]
+            if digests := list(feed.digests.values()):
+                log.note(RankBatches, [RankBatches(digests=digests, location=location)])
+            log.note(Repeat, _replays(batches, feed.resumes))
+            if model.subject.input_spec.batch_dim is not None:
+                if feed.rows_are_alike and len(samples) >= FEWEST_SAMPLES:
+                    log.note(OneSample, [OneSample(samples=len(samples), location=location)])
+                if evaluations := feed.evaluated.read():
+                    log.note(Overlap, _overlaps(batches, evaluations))
 
 
 def _is_one_row(batch: Tensor) -> bool:
@@ -132,50 +138,44 @@ def _has_more(batches: int, batch: Tensor) -> bool:
     return any(is_larger(value) for _, value in variables())
 
 
-def _replays(batches: list[_Batch]) -> Iterator[Repeat]:
-    for start in (index for index, one in enumerate(batches) if one.is_resumed):
-        digests = [digest([one.samples]) for one in batches[: 2 * start + 1]]
-        before, after = digests[:start], digests[start:]
-        is_replay = len(after) > 1 and all(a == b for a, b in zip(before, after, strict=False))
-        # An epoch that has ended shows in a batch that comes round again.
-        if not is_replay or start < 2 or before[0] in (*before[1:], *after[start:]):
-            continue
-        samples = torch.cat([one.samples for one in batches[:start]]).tolist()
-        batch = batches[start]
-        yield Repeat(
-            cause="resume",
-            location=batch.location,
-            step=batch.step,
-            earlier=batches[0].step,
-            is_certain=batch.had_more or _has_repeats(samples) or len(after) > start,
-        )
+def _replays(batches: list[_Batch], resumes: dict[int, bool]) -> Iterator[Repeat]:
+    fed = [one.samples for one in batches]
+    for start, had_more in resumes.items():
+        before, after = fed[:start], fed[start : 2 * start + 1]
+        is_replay = min(start, len(after)) > 1 and after[:start] == before[: len(after)]
+        # The end of an unshuffled epoch shows in a batch that comes round again.
+        if is_replay and before[0] not in (*before[1:], *after[start:]):
+            was_shuffled = _has_repeats([sample for batch in before for sample in batch])
+            yield Repeat(
+                cause="resume",
+                location=batches[start].location,
+                step=batches[start].step,
+                earlier=batches[0].step,
+                is_certain=had_more or was_shuffled or len(after) > start,
+            )
 
 
 def _has_repeats(samples: list[int]) -> bool:
     return len(set(samples)) < 0.9 * len(samples)
 
 
-def _overlaps(feed: _Feed) -> Iterator[Overlap]:
+def _overlaps(batches: list[_Batch], evaluations: list[_Batch]) -> Iterator[Overlap]:
     """Samples are held out if the training goes round its data again, and does not meet them."""
     trained, again, new = set[int](), 0, 0
-    for batch in feed.trained:
-        samples = batch.samples.tolist()
+    for samples, *_ in batches:
         if _has_repeats(samples):
             return  # they are so few that they may fall alike by chance
         if again or not trained.isdisjoint(samples):
             again, new = again + len(samples), new + len(set(samples) - trained)
         trained.update(samples)
-    batches = [(one, set(one.samples.tolist())) for one in feed.evaluated]
-    evaluated = set[int]().union(*(samples for _, samples in batches))
+    evaluated = {sample for batch in evaluations for sample in batch.samples}
     if evaluated <= trained and len(evaluated) >= _FEWEST_SEEN:
-        batch, count = feed.evaluated[0], len(evaluated)
-        yield Overlap(shared=count, samples=count, location=batch.location, step=batch.step)
+        _, step, location = evaluations[0]
+        yield Overlap(shared=len(evaluated), samples=len(evaluated), location=location, step=step)
     elif len(evaluated & trained) < 0.9 * len(trained):  # else it is a pass over all of the data
-        for batch, own in batches:
-            shared = len(own & trained)
-            expected = again * (1 - shared / len(own))  # new ones, had it been training data
-            if shared >= max(FEWEST_SAMPLES, len(own) / 10) and expected >= max(6, 4 * new):
-                yield Overlap(
-                    shared=shared, samples=len(own), location=batch.location, step=batch.step
-                )
+        for samples, step, location in evaluations:
+            count, shared = len(samples), sum(one in trained for one in samples)
+            expected = again * (1 - shared / count)  # new ones, had it been training data
+            if shared >= max(FEWEST_SAMPLES, count / 10) and expected >= max(6, 4 * new):
+                yield Overlap(shared=shared, samples=count, location=location, step=step)
                 return
