@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -255,3 +256,8 @@ def skip(kind: str, reason: str) -> Finding:
 def times(factor: float) -> str:
     """260,000x, or 3.1e+09x."""
     return f"{float(f'{factor:.2g}'):,.10g}x" if factor < 1e7 else f"{factor:.1e}x"
+
+
+def unnumbered(path: str) -> str:
+    """The same for like layers, such as the blocks of a stack."""
+    return re.sub(r"\d+", "#", path)

@@ -6,14 +6,13 @@ One bug is one finding: its cause comes first, with what follows from it as its 
 from __future__ import annotations
 
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from pytest_modelhealth.checks import CHECK_KINDS, GATE_KINDS, Allow
-from pytest_modelhealth.checks.evidence import Evidence
+from pytest_modelhealth.checks.evidence import Evidence, unnumbered
 from pytest_modelhealth.checks.registry import all_checks
 from pytest_modelhealth.checks.relations import Pair
 from pytest_modelhealth.dump.finding import Finding, Verdict
@@ -167,14 +166,14 @@ def _gather_repeats(results: Sequence[Finding], header: Header) -> list[Finding]
     """One line of code that fails in all of its layers, or in three or more, is one bug."""
     groups: dict[object, list[Finding]] = defaultdict(list)
     for index, one in enumerate(results):
-        sort = one.kind, _unnumbered(one.layer), one.location, frozenset(one.evidence)
+        sort = one.kind, unnumbered(one.layer), one.location, frozenset(one.evidence)
         groups[sort if one.kind in CHECK_KINDS else index].append(one)
     if len(groups) == len(results):
         return list(results)
-    instances = Counter(map(_unnumbered, (*header.nodes, *header.parameters)))
+    instances = Counter(map(unnumbered, (*header.nodes, *header.parameters)))
     gathered = []
     for first, *rest in groups.values():
-        if rest and len(rest) + 1 >= min(3, instances[_unnumbered(first.layer)]):
+        if rest and len(rest) + 1 >= min(3, instances[unnumbered(first.layer)]):
             message = f"{first.message} (and in {len(rest)} more like it)"
             symptoms = (*first.symptoms, *(one for other in rest for one in _flattened(other)))
             gathered.append(replace(first, message=message, symptoms=symptoms))
@@ -185,7 +184,3 @@ def _gather_repeats(results: Sequence[Finding], header: Header) -> list[Finding]
 
 def _flattened(finding: Finding) -> list[Finding]:
     return [replace(finding, symptoms=()), *finding.symptoms]
-
-
-def _unnumbered(path: str) -> str:
-    return re.sub(r"\d+", "#", path)

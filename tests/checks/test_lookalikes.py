@@ -461,6 +461,43 @@ def gradient_spike_of_a_start_from_the_data():
     return options | {"optimizer": lambda m: torch.optim.Adam(m.parameters(), 0.03)}
 
 
+@healthy()
+def sum_of_losses_that_starts_from_a_kept_zero():
+    def penalised(x, m):
+        return x, m.zero.requires_grad_() + x.square().mean()
+
+    options = classifier()
+    options["model"].add_module("penalty", Apply(penalised, zero=nn.Buffer(torch.tensor(0.0))))
+    return options | {"loss": lambda y, t: F.cross_entropy(y[0], t) + y[1]}
+
+
+@healthy()
+def language_model_with_time_first():
+    options = language_model(rnn=Apply(lambda x, m: m.inner(x)[0], inner=nn.GRU(WIDTH, WIDTH)))
+    del options["causal"]
+    return options | {name: options[name].T for name in ("inputs", "targets")}
+
+
+def test_a_second_pass_in_a_step_hides_no_units():
+    def train():
+        options = classifier(act=nn.ReLU())
+        model = options["model"]
+        optimizer = torch.optim.Adam(model.parameters())
+        while True:
+            optimizer.zero_grad()
+            for inputs in torch.randn(2, BATCH, 12):
+                F.cross_entropy(model(inputs), options["targets"]).backward()
+            optimizer.step()
+
+    assert "dead-units" not in examine(train=train).skipped
+
+
+def test_a_distance_is_judged_in_either_order():
+    health = examine(**regressor() | {"loss": lambda y, t: F.mse_loss(t, y)})
+    assert health.findings == ()
+    assert "initial-loss" not in health.skipped
+
+
 def test_a_critic_that_learns_first_is_no_high_start():
     def train():
         maker, critic = dense(), dense(outputs=1)
