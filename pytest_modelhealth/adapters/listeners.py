@@ -61,13 +61,14 @@ class Listeners:
             self.thread, self._recursion_limit = threading.get_ident(), sys.getrecursionlimit()
             sys.setrecursionlimit(self._raised_limit)
         self._listeners, functions = listeners, self._originals
+        call = self._connect(functions[0])
         if listeners:
-            call = self._connect(functions[0])
             functions = call, *self._derive(call)
         elif sys.getrecursionlimit() == self._raised_limit:
             sys.setrecursionlimit(self._recursion_limit)
         for name, function in zip(self._methods, functions, strict=True):
-            setattr(self._cls, name, function)
+            if vars(self._cls)[name] is not function:  # setting one visits every subclass
+                setattr(self._cls, name, function)
 
     def _connect(self, call: Call) -> Call:
         for listener in self._listeners:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from pytest_modelhealth.adapters.tensors.meter import NOTHING, Meter
 from pytest_modelhealth.adapters.tensors.sharding import WHOLE, Groups, Shard, groups_of
-from pytest_modelhealth.adapters.tensors.unpacking import dtype_name, to_array
+from pytest_modelhealth.adapters.tensors.unpacking import PLAIN, dtype_name, to_array
 from pytest_modelhealth.dump.records import Header, Tensor
 from pytest_modelhealth.dump.statistics import Rows, pool, unscale
 
@@ -96,10 +96,11 @@ class StepBuffer:
     def register(self, owner: Owner, key: Key, tensor: torch.Tensor, shard: Shard = WHOLE) -> int:
         """Describe a tensor in the header. `shard` tells what a plain tensor cannot."""
         header, shape = self.header, () if tensor.is_nested else tuple(tensor.shape)
-        split_over, summed_over = groups_of(tensor)
+        groups: Iterable[tuple[int, ...]] = ()
         if shard.index is not None:
-            split_over, shape = shard.split_over, shard.shape or ()
-        groups = self._numbered(split_over), self._numbered(summed_over)
+            groups, shape = map(self._numbered, (shard.split_over, groups_of(tensor)[1])), shard.shape or ()
+        elif type(tensor) not in PLAIN:
+            groups = map(self._numbered, groups_of(tensor))
         tensor_id = owner.tensor_ids[key] = len(header.tensors)
         header.tensors.append(Tensor(owner.name, *key, shape, dtype_name(tensor.dtype), *groups))
         header.revision += 1

@@ -34,7 +34,7 @@ _thread = _Thread()
 class _ModuleListeners(Listeners):
     """A call is `call(module, /, *args, **kwargs)`."""
 
-    outermost: Call | None = None
+    outermost: Call | None = None  # it stays the same while listeners come and go
 
     def _connect(self, call: Call) -> Call:
         def innermost(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -46,18 +46,17 @@ class _ModuleListeners(Listeners):
             finally:
                 state["module"] = outer
 
-        heard = super()._connect(innermost)
-
         def outermost(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             if is_dynamo_compiling():
                 return call(module, *args, **kwargs)
             if _thread.module is None:
                 _thread.is_heard = self._is_ours(module)
-            return (heard if _thread.is_heard else innermost)(module, *args, **kwargs)
+            return (self._heard if _thread.is_heard else innermost)(module, *args, **kwargs)
 
-        self.outermost = outermost
-        return outermost
+        self._heard = super()._connect(innermost)
+        self.outermost = (self.outermost or outermost) if self._listeners else None
+        return self.outermost or call
 
     def _is_ours(self, module: nn.Module) -> bool:
         if _are_functorch_transforms_active():

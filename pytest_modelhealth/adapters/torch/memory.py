@@ -9,10 +9,11 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from threading import get_ident
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from pytest_modelhealth.adapters.devices import seeded
 from pytest_modelhealth.adapters.tensors.unpacking import PLAIN
+from pytest_modelhealth.adapters.torch.modes import FunctionMode
 from pytest_modelhealth.adapters.torch.state import tensors_of
 from pytest_modelhealth.errors import ModelHealthError
 
@@ -161,7 +163,8 @@ def memory_guard(factory: Callable[[], Any] | None = None) -> Iterator[None]:
     guard = _Guard(memory_limit(), factory)
     hook = register_module_parameter_registration_hook(guard.see_parameter)
     try:
-        with guard:
+        with guard.watching:
+            guard.watching.enter_context(guard.opened())
             yield
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "DefaultCPUAllocator" not in str(error):
@@ -202,14 +205,18 @@ class _LiveBytes:
         return _Estimate(self.size + more, self.size + more, whole=False)
 
 
-class _Guard(TorchFunctionMode):
+class _Guard(FunctionMode):
+    """It rests while all parameters are small, since seeing each call would double their build."""
+
     def __init__(self, limit: Limit, factory: Callable[[], Any] | None) -> None:
         super().__init__()
         self.limit = limit
         # A cached factory would keep the rehearsal's empty model.
         self._factory = None if hasattr(factory, "cache_info") else factory
         self._live = _LiveBytes()
-        self._fits = False
+        self.watching = ExitStack()
+        self._thread = get_ident()
+        self._fits = self._has_large = False
         self._surely_fits = min(_LARGE, limit.size / 5)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -223,10 +230,17 @@ class _Guard(TorchFunctionMode):
 
     def see_parameter(self, module: nn.Module, name: str, parameter: torch.Tensor) -> None:
         """Catches the weights that no watched function made, as by `torch.Tensor(n, m)`."""
-        if not self._fits:
-            with DisableTorchFunction():
-                self._count(parameter)
-            self._admit(0)
+        if self._fits:
+            return
+        with DisableTorchFunction():
+            self._count(parameter)
+            if not self._has_large and type(parameter) in PLAIN and get_ident() == self._thread:
+                self._has_large = _bytes_of(parameter) >= _SMALL
+                if not self._has_large:
+                    self.watching.close()
+                elif not self.is_open:
+                    self.watching.enter_context(self.opened())
+        self._admit(0)
 
     def _count(self, tensor: torch.Tensor) -> None:
         if tensor.is_cpu:

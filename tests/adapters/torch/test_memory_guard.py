@@ -65,11 +65,22 @@ def needs_values():
         lambda: nn.ParameterList([torch.eye(10**7)]),
         lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 2, batch_first=True), 100),
         needs_values,
+        lambda: nn.Sequential(nn.Linear(2, 2), stack(1024)),
     ],
 )
 def test_each_way_of_allocating_is_refused(factory):
     with pytest.raises(ModelHealthError, match=r"too large.*overrides"):
         guarded(factory)
+
+
+def test_calls_are_watched_again_from_the_first_large_parameter():
+    def factory():
+        with torch.device("cpu"):
+            return nn.Linear(2, 2), stack(1), torch.randn(10**6, 10**6)
+
+    with pytest.raises(ModelHealthError, match="needs at least"):
+        guarded(factory)
+    assert not torch.overrides.has_torch_function([torch.ones(1)])
 
 
 def test_temporary_tensors_do_not_add_up():
