@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from workloads import optimizer
 
 from pytest_modelhealth import examine
+from pytest_modelhealth.adapters.tensors.fused import checked_reducer
 
 ROUNDS = 5
 
@@ -30,10 +31,10 @@ def bare(model, tokens, steps):
     adam.zero_grad()
 
 
-def examining(checks):
+def examining(checks, device="cuda"):
     def run(model, tokens, steps):
         options = {"inputs": tokens, "targets": tokens, "loss": loss, "optimizer": optimizer}
-        examine(lambda: model, **options, steps=steps, checks=checks, device="cuda")
+        examine(lambda: model, **options, steps=steps, checks=checks, device=device)
 
     return run
 
@@ -59,6 +60,8 @@ def timed(tool, model, tokens):
 def main():
     print(torch.cuda.get_device_name(), "torch", torch.__version__)
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False)).cuda()
+    is_fused = checked_reducer(model.device, torch.float32, "measure")
+    print("Statistics by", "Triton" if is_fused else "torch")
     tools = {"bare": bare, "recording": examining(()), "all checks": examining(None)}
     for shape in [(2, 64), (8, 512)]:
         tokens = torch.randint(model.config.vocab_size, shape, device="cuda")
@@ -67,9 +70,18 @@ def main():
         for (name, tool), results in zip(tools.items(), zip(*rounds, strict=True), strict=True):
             seconds, peak = map(min, zip(*results, strict=True))
             per_step = (waits(tool, model, tokens, 6) - waits(tool, model, tokens, 3)) / 3
-            rows.append([name, f"{seconds * 1e3:.0f}", f"{peak / 2**20:.0f}", f"{per_step:g}"])
+            ratio = seconds / min(one[0][0] for one in rounds)
+            rows.append(
+                [
+                    name,
+                    f"{seconds * 1e3:.0f}",
+                    f"{ratio:.2f}x",
+                    f"{peak / 2**20:.0f}",
+                    f"{per_step:g}",
+                ]
+            )
         print(f"\nGPT-2 (124M) on {shape[0]} x {shape[1]} tokens, best of {ROUNDS}\n")
-        print_table(["tool", "ms", "peak MiB", "waits a further step"], rows)
+        print_table(["tool", "ms", "time", "peak MiB", "waits a further step"], rows)
 
 
 if __name__ == "__main__":

@@ -36,13 +36,13 @@ if TYPE_CHECKING:
             """
 
 
-def _switched_off() -> bool:
+def is_switched_off() -> bool:
     return os.environ.get(_SWITCH, "").lower() in ("off", "0", "false", "no")
 
 
 def load() -> Kernel | None:
     """The extension, or None when it was not built or is switched off."""
-    if _switched_off():
+    if is_switched_off():
         return None
     try:
         extension = import_module("pytest_modelhealth.adapters._kernel")
@@ -56,4 +56,4 @@ def describe() -> str:
     """What takes the statistics of CPU tensors."""
     if extension := load():
         return f"C kernel ({extension.INSTRUCTIONS})"
-    return f"torch ({_SWITCH}=off)" if _switched_off() else "torch (the C kernel is not built)"
+    return f"torch ({_SWITCH}=off)" if is_switched_off() else "torch (the C kernel is not built)"

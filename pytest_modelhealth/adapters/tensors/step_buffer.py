@@ -98,7 +98,10 @@ class StepBuffer:
         header, shape = self.header, () if tensor.is_nested else tuple(tensor.shape)
         groups: Iterable[tuple[int, ...]] = ()
         if shard.index is not None:
-            groups, shape = map(self._numbered, (shard.split_over, groups_of(tensor)[1])), shard.shape or ()
+            groups, shape = (
+                map(self._numbered, (shard.split_over, groups_of(tensor)[1])),
+                shard.shape or (),
+            )
         elif type(tensor) not in PLAIN:
             groups = map(self._numbered, groups_of(tensor))
         tensor_id = owner.tensor_ids[key] = len(header.tensors)

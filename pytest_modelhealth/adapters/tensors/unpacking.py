@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 from math import isfinite
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 PLAIN = (Tensor, torch.nn.Parameter)  # exactly these classes: a subclass may do anything
 _WIDE = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
+_FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
+form_of = attrgetter("shape", "dtype", "device")
 _NUMPY_LACKS = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
 
 
@@ -116,6 +119,18 @@ def in_memory_order(*tensors: Tensor) -> tuple[Tensor, ...]:
         return tensors
     order = sorted(range(tensors[0].dim()), key=tensors[0].stride().__getitem__, reverse=True)
     return tuple(tensor.permute(order) for tensor in tensors)
+
+
+def dense_floats(*tensors: Tensor) -> tuple[Tensor, ...] | None:
+    """Contiguous views, if these are plain floats that lie alike in memory, with no gaps."""
+    first = tensors[0]
+    for tensor in tensors:
+        if type(tensor) not in PLAIN or not is_strided(tensor) or tensor.dtype not in _FLOATS:
+            return None
+        if tensor.is_neg() or tensor._is_zerotensor() or form_of(tensor) != form_of(first):
+            return None
+    views = in_memory_order(*map(Tensor.detach, tensors))
+    return views if all(map(Tensor.is_contiguous, views)) else None
 
 
 def pieces(limit: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

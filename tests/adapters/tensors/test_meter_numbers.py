@@ -68,7 +68,7 @@ def test_the_last_value_counts_and_the_next_does_not(route, count):
 
 
 @every_route
-def test_sixteen_million_equal_values_lose_no_precision(route):
+def test_sixteen_million_equal_values_lose_no_precision(route, large_blocks):
     count, value = 2**24 + 3, float(np.float32(0.1))
     row = measured(route, torch.full((count,), value))
     expected = [count, 0, 0, 0, 0, value, value, count * value, count * value, count * value**2, 0]
@@ -93,7 +93,9 @@ def test_sixteen_million_equal_values_lose_no_precision(route):
         (torch.int64, 10**12, 5),
     ],
 )
-def test_the_standard_deviation_survives_a_large_mean(route, count, dtype, mean, spread):
+def test_the_standard_deviation_survives_a_large_mean(
+    route, large_blocks, count, dtype, mean, spread
+):
     noise = np.random.default_rng(0).normal(size=(2, count)) + np.array([[0], [3]])
     calls = torch.tensor(mean + spread * noise).to(dtype)
     meter = meter_for(route)
@@ -107,7 +109,7 @@ def test_the_standard_deviation_survives_a_large_mean(route, count, dtype, mean,
 
 @every_route
 @pytest.mark.parametrize("shape", [(700, 800), (2, 300_000)])
-def test_a_large_tensor_with_gaps_is_measured_in_pieces(route, shape):
+def test_a_large_tensor_with_gaps_is_measured_in_pieces(route, large_blocks, shape):
     tensor = torch.randn(shape, generator=torch.Generator().manual_seed(0))[:, ::2]
     tensor[-1, -1] = nan
     assert_describes(measured(route, tensor), tensor)

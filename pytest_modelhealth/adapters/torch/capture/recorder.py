@@ -164,8 +164,9 @@ class Recorder:
         """
         self.weights.after_update()
         balances = {} if self._has_stepped else gradient_balances(self.layout)
-        balance_rows = {name: self.step_buffer.meter.add(one) for name, one in balances.items()}
-        table, self._has_stepped = self.step_buffer.meter.read(), True
+        with (meter := self.step_buffer.meter).together():
+            balance_rows = {name: meter.add(one) for name, one in balances.items()}
+        table, self._has_stepped = meter.read(), True
         for name, row in balance_rows.items():
             facts = {"parameter": name, "balance": float(statistic("mean", table[row]))}
             self.record.header.probes.setdefault("balance", []).append(facts)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 import torch
@@ -19,11 +19,10 @@ from torch.nn.utils import clip_grad
 from pytest_modelhealth.adapters.tensors.meter import NOTHING
 from pytest_modelhealth.adapters.tensors.sharding import WHOLE, addend
 from pytest_modelhealth.adapters.tensors.step_buffer import StepBuffer
-from pytest_modelhealth.adapters.tensors.unpacking import local, to_array
+from pytest_modelhealth.adapters.tensors.unpacking import form_of, local, to_array
 from pytest_modelhealth.adapters.torch.layout import Layout, Weight
 from pytest_modelhealth.dump.statistics import Rows
 
-_form = attrgetter("shape", "dtype", "device")
 _GRADIENT = ("grad", 0)
 
 
@@ -64,7 +63,7 @@ class _Snapshot:
     def __init__(self, weights: list[Weight]) -> None:
         self.weights = weights
         self.tensors = [weight.tensor for weight in weights]
-        self._forms = list(map(_form, self.tensors))
+        self._forms = list(map(form_of, self.tensors))
         self._is_flat = any(weight.shard.window for weight in weights)
         self.copies = list(map(torch.empty_like, map(local, self.values())))
 
@@ -74,7 +73,7 @@ class _Snapshot:
     def fits(self, weights: list[Weight]) -> bool:
         tensors = [weight.tensor for weight in weights]
         is_same = weights == self.weights and all(map(is_, tensors, self.tensors))
-        return is_same and list(map(_form, tensors)) == self._forms
+        return is_same and list(map(form_of, tensors)) == self._forms
 
 
 class Weights:
@@ -101,7 +100,8 @@ class Weights:
         """Call after a backward pass, before any clipping. The last call of a step counts."""
         weights = self._layout.weights.values()
         self._gradients, self._kept_gradients, self._unscaled = {}, {}, set()
-        self._read_gradients(weights)
+        with self._meter.together():
+            self._read_gradients(weights)
         if self._layout.header.run.world_size > 1:
             self._await_averaging({w for w in weights if not w.shard.is_averaged})
 
@@ -111,11 +111,12 @@ class Weights:
         new = [w for w in weights if w not in before and (w.info.shape or not is_lazy(w.tensor))]
         if self._unaveraged:
             self._read_again(new, is_scaled=is_scaled)
-        if trainable := [weight for weight in new if weight.tensor.requires_grad]:
-            self._taken.append(snapshot := self._snapshot_of(trainable))
-            rows = map(self._meter.add_copy, snapshot.values(), snapshot.copies)
-            before.update(zip(trainable, rows, strict=True))
-        before.update({w: self._meter.add(_values(w)) for w in new if w not in before})
+        with self._meter.together():
+            if trainable := [weight for weight in new if weight.tensor.requires_grad]:
+                self._taken.append(snapshot := self._snapshot_of(trainable))
+                rows = map(self._meter.add_copy, snapshot.values(), snapshot.copies)
+                before.update(zip(trainable, rows, strict=True))
+            before.update({w: self._meter.add(_values(w)) for w in new if w not in before})
         self._kept_before.update({w: to_array(_values(w)) for w in new if w.keep})
 
     def after_update(self) -> None:
@@ -129,7 +130,8 @@ class Weights:
             w.tensor_ids[_GRADIENT] for w in self._unscaled if w in gradients
         }
         for snapshot in self._taken:
-            rows = map(self._meter.add_difference, snapshot.values(), snapshot.copies)
+            with self._meter.together():
+                rows = list(map(self._meter.add_difference, snapshot.values(), snapshot.copies))
             pairs = zip(snapshot.weights, snapshot.copies, strict=True)
             kept = {w: to_array(_values(w)) - to_array(before) for w, before in pairs if w.keep}
             enter("update", dict(zip(snapshot.weights, rows, strict=True)), kept)
@@ -193,7 +195,8 @@ class Weights:
     def _read_again(self, weights: Iterable[Weight], *, is_scaled: bool = False) -> None:
         """Averaging is over once gradients are clipped or used, and so is unscaling."""
         due = [w for w in weights if w in self._unaveraged and w.tensor.grad is not None]
-        self._read_gradients(due)
+        with self._meter.together():
+            self._read_gradients(due)
         self._unscaled.update(() if is_scaled else due)
         self._await_averaging(self._unaveraged.difference(due))
 
