@@ -20,6 +20,7 @@ from torch._C import DisableTorchFunction, _are_functorch_transforms_active, _cu
 from torch.compiler import is_dynamo_compiling
 
 from pytest_modelhealth.adapters.listeners import Call, Listeners
+from pytest_modelhealth.errors import ModelHealthError
 
 
 class _Thread(threading.local):
@@ -67,8 +68,19 @@ class _ModuleListeners(Listeners):
             return False
         # Another thread counts only if it trains. An accelerator has one for backward passes.
         with DisableTorchFunction():
+            _refuse_replica(module)
             learns = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
         return learns or _current_graph_task_id() != -1
+
+
+def _refuse_replica(module: nn.Module) -> None:
+    held = (vars(part).get("_former_parameters", {}).values() for part in module.modules())
+    if torch.is_grad_enabled() and any(one.requires_grad for some in held for one in some):
+        raise ModelHealthError(
+            "nn.DataParallel trains copies of the model in threads, one for each GPU, so no call "
+            "of its own layers can be recorded. Show the test one GPU (CUDA_VISIBLE_DEVICES=0), "
+            "pass device_ids=[0], or use DistributedDataParallel."
+        )
 
 
 _listeners = _ModuleListeners(nn.Module, ("__call__",))

@@ -1,5 +1,6 @@
 """What a GPU adds. Most of this needs one, and the rest stands in for torch's side of it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -97,11 +98,25 @@ def test_probes_on_a_gpu_ask_for_deterministic_kernels_for_their_time_only():
     assert torch.utils.deterministic.fill_uninitialized_memory
 
 
-def test_data_parallel_over_several_gpus_is_refused_with_advice():
-    wrapper = nn.DataParallel(mlp())
-    wrapper.device_ids = [0, 1]
+def test_a_replica_that_trains_in_its_thread_is_refused_with_advice():
+    model = nn.Linear(8, 4)
+    replica = model._replicate_for_data_parallel()
+    replica._former_parameters = {"weight": model.weight * 1}
+    refused = pytest.raises(ModelHealthError, match="CUDA_VISIBLE_DEVICES")
+    with refused, record(model), ThreadPoolExecutor() as pool:
+        pool.submit(replica, torch.ones(8)).result()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_data_parallel_over_several_gpus_is_refused():
     with pytest.raises(ModelHealthError, match="CUDA_VISIBLE_DEVICES"), record():
-        train(wrapper, "cpu")
+        train(nn.DataParallel(mlp().cuda()), "cuda")
+
+
+@needs_cuda
+def test_data_parallel_on_one_gpu_is_recorded():
+    health = examine(train=lambda: train(nn.DataParallel(mlp().cuda(), [0]), "cuda"))
+    assert health.activation_rms() > 0
 
 
 @needs_cuda
@@ -167,16 +182,16 @@ def test_a_tensor_of_a_side_stream_is_read_after_it_is_written():
 @needs_cuda
 def test_graph_capture_is_refused_with_advice():
     model, inputs = mlp().cuda(), torch.randn(16, 8, device="cuda")
-    with pytest.raises(ModelHealthError, match="CUDA graph"), record(model):
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            model(inputs)
+    capture = torch.cuda.graph(torch.cuda.CUDAGraph())
+    with pytest.raises(ModelHealthError, match="CUDA graph"), record(model), capture:
+        model(inputs)
 
 
 @needs_cuda
 def test_training_code_repeats_under_its_seed():
     runs = [examine(train=lambda: train(mlp().cuda(), "cuda")) for _ in range(2)]
     assert runs[0].findings == ()
-    assert runs[0].loss().max() == runs[1].loss().max()
+    assert runs[0].loss[-1] == runs[1].loss[-1]
 
 
 class Scattering(nn.Module):

@@ -26,7 +26,6 @@ from pytest_modelhealth.adapters.torch.graphs import hook_gradient, hook_view
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout
 from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.trees import tensors_in
-from pytest_modelhealth.errors import ModelHealthError
 
 INPUT, OUTPUT, _GRADIENT = ("input", 0), ("output", 0), ("output_grad", 0)
 # Told of each outermost call before it runs. It answers whether to record the call.
@@ -54,7 +53,6 @@ class Activations:
             __tracebackhide__ = True
             layer = layers.get(id(module))
             if layer is None:
-                _refuse_replicas(module, layers)
                 return call(module, *args, **kwargs)
             if _current_graph_task_id() != -1:
                 return self._recomputed(layer, call(module, *args, **kwargs))
@@ -157,16 +155,6 @@ class Activations:
         row = self._add(gradient)
         for layer, key in readers:
             self._step_buffer.enter(layer, key, gradient, row)
-
-
-def _refuse_replicas(module: nn.Module, layers: dict[int, Layer]) -> None:
-    is_spread = isinstance(module, nn.DataParallel) and len(module.device_ids) > 1
-    if is_spread and any(id(part) in layers for part in module.modules()):
-        raise ModelHealthError(
-            "nn.DataParallel runs copies of the model in threads, one for each GPU, so no call of "
-            "its own layers can be recorded. Show the test one GPU (CUDA_VISIBLE_DEVICES=0), pass "
-            "device_ids=[0], or use DistributedDataParallel."
-        )
 
 
 def _is_observed(tensor: Tensor) -> bool:

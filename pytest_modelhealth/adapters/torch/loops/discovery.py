@@ -81,10 +81,6 @@ def _after_loads(code: CodeType, name: str) -> Iterator[str | None]:
             yield from _after_loads(inner, name)
 
 
-def live_modules() -> list[nn.Module]:
-    return [one for one in gc.get_objects() if _is_module(one)]
-
-
 def within_reach(kind: type, *roots: Any) -> list[Any]:
     """The objects of a class that the roots or the running code lead to, the nearest first."""
     frames = _program_frames()
