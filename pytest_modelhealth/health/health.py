@@ -17,7 +17,7 @@ from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.dump.statistics import COUNT, ZEROS, Rows, statistic
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.health.layers import Layers, gather, zeros
-from pytest_modelhealth.health.series import Context, Series, pick_step
+from pytest_modelhealth.health.series import Context, Presentation, Series, pick_step
 from pytest_modelhealth.report.series import Table
 from pytest_modelhealth.report.text import counted, layer_name, listed
 
@@ -36,11 +36,16 @@ class Health:
     """
 
     def __init__(
-        self, dump: DumpAnalyzer, verdict: Verdict, predict: Callable[[], Any] | None = None
+        self,
+        dump: DumpAnalyzer,
+        verdict: Verdict,
+        predict: Callable[[], Any] | None = None,
+        presentation: Presentation | None = None,
     ) -> None:
         self._dump = dump
         self._predict = predict
-        self._context = Context(verdict, dump._records[0].header.run.inferred)
+        inferred = dump._records[0].header.run.inferred
+        self._context = Context(verdict, inferred, presentation or Presentation())
 
     @property
     def dump(self) -> DumpAnalyzer:

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, overload
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_modelhealth.checks import GATE_KINDS
 from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.errors import ArgumentError, ModelHealthError, did_you_mean
 from pytest_modelhealth.report.findings import verdict_text
@@ -28,22 +29,33 @@ _RELATIONS = {
 }
 
 
-@dataclass
-class Context:
-    """Shared by a `Health` and its series. The plugin fills in what only pytest knows."""
+@dataclass(frozen=True)
+class Presentation:
+    """How a failure is shown: what only the caller of a run knows."""
 
-    verdict: Verdict = field(default_factory=Verdict)
-    inferred: Mapping[str, str] = field(default_factory=dict)
     style: Style = field(default_factory=Style)
-    reproduce: str = ""
-    accept: str = ""  # the command that takes the gate's findings into the baseline
+    reproduce: str = ""  # the command
+    accept: str = ""  # how to accept the gate's findings
+
+
+@dataclass(frozen=True)
+class Context:
+    """Shared by a `Health` and its series."""
+
+    verdict: Verdict
+    inferred: Mapping[str, str]
+    presentation: Presentation
+
+    @property
+    def style(self) -> Style:
+        return self.presentation.style
 
     def text(self) -> str:
         parts = [verdict_text(self.verdict, self.inferred, self.style)]
-        if self.accept:
-            parts.append(self.style.plain(f"To accept the change: {self.accept}"))
-        if self.reproduce:
-            parts.append(self.style.plain(f"Reproduce: {self.reproduce}"))
+        if any(finding.kind in GATE_KINDS for finding in self.verdict.findings):
+            parts.append(self.style.plain(self.presentation.accept))
+        if self.presentation.reproduce:
+            parts.append(self.style.plain(f"Reproduce: {self.presentation.reproduce}"))
         return "\n".join(filter(None, parts))
 
 

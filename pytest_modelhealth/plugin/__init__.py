@@ -23,7 +23,6 @@ if TYPE_CHECKING:
     from pytest_modelhealth.plugin.examination import Examination
 
 _EXAMINATION: pytest.StashKey[Examination] = pytest.StashKey()
-_FIXTURE = "_modelhealth_examination"
 _HITS = "pytest_modelhealth.dump.watchpoints"  # until it is imported, there are no hits to show
 
 
@@ -41,12 +40,17 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     flags.check(config)
     config.option.modelhealth |= config.option.modelhealth_update
+    config.option.modelhealth |= bool(config.option.modelhealth_against)
     register, is_controller = config.pluginmanager.register, not hasattr(config, "workerinput")
     if is_controller and (flags.reports(config) or flags.on_github()):
         from pytest_modelhealth.plugin.reports import Reports
 
         register(Reports(config), "modelhealth-reports")
-    if config.option.modelhealth:
+    if ref := flags.against(config):
+        from pytest_modelhealth.plugin.against import Against
+
+        register(Against(config, ref), "modelhealth-against")
+    elif config.option.modelhealth:
         from pytest_modelhealth.plugin.orphans import Claims, Orphans
 
         register(Claims(), "modelhealth-claims")
@@ -80,7 +84,7 @@ def pytest_pycollect_makeitem(
         return (yield)
     # pytest reads `usefixtures` now, before it parametrises. Lending the mark to the collector
     # leaves alone the function, which an unmarked class may share.
-    mark = pytest.mark.usefixtures(_FIXTURE).mark
+    mark = pytest.mark.usefixtures(collection.FIXTURE).mark
     collector.own_markers.append(mark)
     try:
         return (yield)
@@ -114,7 +118,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 def pytest_runtest_setup(item: pytest.Item) -> None:
     # A mark can also arrive late: from a fixture's param, or from another plugin.
     if isinstance(item, pytest.Function) and collection.is_marked(item):
-        item.fixturenames = list(dict.fromkeys([*item.fixturenames, _FIXTURE]))
+        item.fixturenames = list(dict.fromkeys([*item.fixturenames, collection.FIXTURE]))
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)

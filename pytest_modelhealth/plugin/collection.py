@@ -1,18 +1,40 @@
-"""A `*.modelhealth.*` file as a test."""
+"""Which tests have a model, what they are called, and a `*.modelhealth.*` file as one."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+FIXTURE = "_modelhealth_examination"
 _SUFFIXES = tuple(f".modelhealth.{extension}" for extension in ("toml", "yaml", "yml", "json"))
 
 
 def is_marked(item: pytest.Item) -> bool:
     return item.get_closest_marker("model_health") is not None
+
+
+def has_model(item: pytest.Item) -> bool:
+    return is_marked(item) or FIXTURE in getattr(item, "fixturenames", ())
+
+
+def name_beside_file(item: pytest.Item) -> str:
+    """The test's id from its file's name on. xdist may add to `nodeid`, so it is not used."""
+    chain = item.listchain()
+    files = [index for index, node in enumerate(chain) if isinstance(node, pytest.File)]
+    inside = chain[files[-1] + 1 :] if files else [item]
+    return "::".join([item.path.name, *(node.name for node in inside)])
+
+
+def id_of(item: pytest.Item) -> str:
+    return shown(item.path, item.config) + name_beside_file(item).removeprefix(item.path.name)
+
+
+def shown(path: Path, config: pytest.Config) -> str:
+    return Path(os.path.relpath(path, config.rootpath)).as_posix()
 
 
 def will_be_marked(collector: pytest.Collector, function: object) -> bool:

@@ -6,9 +6,10 @@ import os
 import shlex
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 from torch import nn
@@ -19,9 +20,10 @@ from pytest_modelhealth.dump.ranks import whole
 from pytest_modelhealth.errors import MissingDeviceError, ModelHealthError
 from pytest_modelhealth.files import file_name_of
 from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.health.series import Presentation
 from pytest_modelhealth.plugin import flags, gating, private
 from pytest_modelhealth.plugin.failures import FindingsError
-from pytest_modelhealth.plugin.gating import Progress, baseline_of
+from pytest_modelhealth.plugin.gating import Progress
 from pytest_modelhealth.plugin.marker import marked_options
 from pytest_modelhealth.report.entries import Result, parameters_of, result_of
 from pytest_modelhealth.report.findings import headline
@@ -34,16 +36,10 @@ from pytest_modelhealth.run.gating import Gate
 from pytest_modelhealth.run.hooks import current_hooks
 from pytest_modelhealth.spec.options import Options, merged
 
-if TYPE_CHECKING:
-    from pytest_modelhealth.run.context import RunContext
-    from pytest_modelhealth.run.debugger import Debugger
-    from pytest_modelhealth.spec.options import Options
-
 
 def debugger_for(config: pytest.Config, options: Options, context: RunContext) -> Debugger | None:
     if not flags.wants_debugger(config):
         return None
-    from pytest_modelhealth.run.debugger import Debugger
 
     def announce(text: str) -> None:
         capture = config.pluginmanager.getplugin("capturemanager")
@@ -134,6 +130,7 @@ class Examination:
                 raise private.skip_at_test(str(error)) from None
             raise
         self._seed = options.seed
+        context = replace(context, hook=replace(context.hook, presentation=self._presentation()))
         if config.getoption("modelhealth"):
             context = context.reviewed_by(partial(self._gated, options, context))
         self._debugger = debugger_for(config, options, context)
@@ -144,23 +141,27 @@ class Examination:
     ) -> Verdict:
         """Part of the run, so that `run_end`, the body and the summary see the same findings."""
         record = whole(dump)
-        self._gate = Gate(baseline_of(self._item), record, options, context, self._style)
-        if self._updates:
-            return verdict
+        baselines = gating.baselines(self._item.config)
+        baseline = baselines.baseline(self._item, record)
+        self._gate = Gate(baseline, record, options, context, self._style)
         with Progress(self._item, record) as progress:
-            return self._gate.check(verdict, progress)
+            return baselines.review(self._item, self._gate, verdict, progress)
+
+    def _presentation(self) -> Presentation:
+        config, command = self._item.config, self._command()
+        if against := config.pluginmanager.get_plugin("modelhealth-against"):
+            flag = shlex.quote(f"--modelhealth-against={against.base.ref}")
+            return Presentation(self._style, f"{command} {flag}", against.advice(self._item))
+        update = shlex.join(["pytest", self._test(), "--modelhealth-update"])
+        command += " --modelhealth" if config.getoption("modelhealth") else ""
+        return Presentation(self._style, command, f"To accept the change: {update}")
 
     def _conclude(self, health: Health) -> Health:
-        context = health._context
-        context.reproduce, context.style = self._command(), self._style
         if folder := self._folder("tensorboard"):
             from pytest_modelhealth.report.tensorboard import write_tensorboard
 
             write_tensorboard(health.dump, folder)
-        if self._gate and self._gate.result["changes"]:
-            context.reproduce += " --modelhealth"
-            context.accept = shlex.join(["pytest", self._test(), "--modelhealth-update"])
-        self._note_result(health, context.verdict)
+        self._note_result(health, health._context.verdict)
         self._add_to_reports(health)
         gating.leave(self._item.config, parameters_of(health._record))
         return health

@@ -32,6 +32,13 @@ def add(parser: pytest.Parser) -> None:
         help="Write baselines to __modelhealth__/ beside each test file. Implies --modelhealth.",
     )
     group.addoption(
+        "--modelhealth-against",
+        metavar="REF",
+        help="Compare each model with itself at the merge base of this git ref, and read no "
+        "committed baseline. Implies --modelhealth.",
+    )
+    parser.addini("modelhealth_against", "The git ref that --modelhealth compares with.")
+    group.addoption(
         "--modelhealth-report",
         action="append",
         default=[],
@@ -71,6 +78,11 @@ def add(parser: pytest.Parser) -> None:
 def check(config: pytest.Config) -> None:
     """Refuse a bad flag or ini value before any model is built."""
     missing_device(config)
+    if config.getoption("modelhealth_update") and config.getoption("modelhealth_against"):
+        raise pytest.UsageError(
+            "--modelhealth-against reads no baseline, so --modelhealth-update has none to write. "
+            "To accept a change, put the line that its failure prints in a commit message."
+        )
     is_parallel = config.getoption("dist", "no") != "no" and config.getoption("tx", None)
     if is_parallel and wants_debugger(config):
         raise pytest.UsageError(
@@ -110,6 +122,19 @@ def missing_device(config: pytest.Config) -> Any:
             f"The ini key modelhealth_missing_device must be cpu, skip or fail, not {policy!r}."
         )
     return policy or "cpu"
+
+
+def against(config: pytest.Config) -> str:
+    """The git ref, if the gate compares with one. An empty flag switches off the ini key's."""
+    if not config.getoption("modelhealth") or config.getoption("modelhealth_update"):
+        return ""
+    ref = config.getoption("modelhealth_against")
+    return str(ini(config, "against") if ref is None else ref)
+
+
+def of_project(config: pytest.Config) -> set[str]:
+    """The options that conftest.py files add: those that pytest did not know before it read any."""
+    return vars(config.option).keys() - vars(config.known_args_namespace).keys()
 
 
 def folder(config: pytest.Config, name: str) -> Path | None:

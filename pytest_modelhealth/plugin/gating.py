@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import gc
+from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Protocol
 
 import pytest
 
+from pytest_modelhealth.dump.finding import Verdict
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.gate.folders import baseline_path
-from pytest_modelhealth.gate.profile import SEEDS
-from pytest_modelhealth.plugin.orphans import moved_baselines, name_beside_file, shown
+from pytest_modelhealth.plugin.collection import name_beside_file, shown
+from pytest_modelhealth.plugin.orphans import moved_baselines
 from pytest_modelhealth.report.entries import parameters_of
 from pytest_modelhealth.report.text import Style
-from pytest_modelhealth.run.gating import Baseline
+from pytest_modelhealth.run.gating import Baseline, Gate
 
 _UNCOLLECTED = pytest.StashKey[int]()
 _MOST_PARAMETERS = 4_000_000
@@ -31,11 +34,33 @@ def collect_if_due(config: pytest.Config) -> None:
         gc.collect()
 
 
-def baseline_of(item: pytest.Item) -> Baseline:
-    test = name_beside_file(item)
-    path = baseline_path(item.path.parent, test)
-    orphans = [] if path.exists() else moved_baselines(item.config, test)
-    return Baseline(path, test, shown(path, item.config), orphans)
+class Baselines(Protocol):
+    """Where a test's baseline is, and what is done with it."""
+
+    def baseline(self, item: pytest.Item, record: Record) -> Baseline: ...
+
+    def review(
+        self, item: pytest.Item, gate: Gate, verdict: Verdict, on_rerun: Callable[[int], None]
+    ) -> Verdict: ...
+
+
+class Committed:
+    def baseline(self, item: pytest.Item, record: Record) -> Baseline:
+        test = name_beside_file(item)
+        path = baseline_path(item.path.parent, test)
+        orphans = [] if path.exists() else moved_baselines(item.config, test)
+        return Baseline(path, test, shown(path, item.config), orphans)
+
+    def review(
+        self, item: pytest.Item, gate: Gate, verdict: Verdict, on_rerun: Callable[[int], None]
+    ) -> Verdict:
+        updates = item.config.getoption("modelhealth_update")  # only once the test has passed
+        return verdict if updates else gate.check(verdict, on_rerun)
+
+
+def baselines(config: pytest.Config) -> Baselines:
+    plugin = config.pluginmanager.get_plugin
+    return plugin("modelhealth-against") or plugin("modelhealth-base") or Committed()
 
 
 class Progress:
@@ -57,7 +82,7 @@ class Progress:
         collect_if_due(self._item.config)
         if not self._announced:
             name = Style().plain(self._item.name)
-            self._write(f"modelhealth: up to {SEEDS} seeds for {name}:", new_line=True)
+            self._write(f"modelhealth: further runs of {name}:", new_line=True)
             self._announced = True
         self._write(f" {seed}")
 

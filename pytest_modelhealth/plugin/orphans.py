@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Generator, Iterator
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_modelhealth.plugin import flags
+from pytest_modelhealth.plugin.collection import name_beside_file, shown
 
 if TYPE_CHECKING:
     from pytest_modelhealth.gate.folders import Presence
@@ -29,18 +29,6 @@ _NARROWING = (
     "stepwise_skip",
     "maxfail",
 )
-
-
-def name_beside_file(item: pytest.Item) -> str:
-    """The test's id from its file's name on. xdist may add to `nodeid`, so it is not used."""
-    chain = item.listchain()
-    files = [index for index, node in enumerate(chain) if isinstance(node, pytest.File)]
-    inside = chain[files[-1] + 1 :] if files else [item]
-    return "::".join([item.path.name, *(node.name for node in inside)])
-
-
-def shown(path: Path, config: pytest.Config) -> str:
-    return Path(os.path.relpath(path, config.rootpath)).as_posix()
 
 
 def moved_baselines(config: pytest.Config, test: str) -> list[str]:

@@ -15,21 +15,22 @@ from pytest_modelhealth.redaction import redact
 
 if TYPE_CHECKING:
     from pytest_modelhealth.plugin.private import TerminalReporter
-    from pytest_modelhealth.report.entries import Result
+    from pytest_modelhealth.report.entries import Entry, Result
 
 _NO_MODEL = (
     "--modelhealth fails this run, because no model was examined. Mark a test with "
     "@model_health(...), or add a *.modelhealth.toml file, and check that it is not skipped."
 )
-if TYPE_CHECKING:
-    from pytest_modelhealth.plugin.private import TerminalReporter
-    from pytest_modelhealth.report.entries import Entry
-
 _LONGEST_ERROR = 4000
 
 
 def outcome_of(report: pytest.TestReport) -> str:
     return "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
+
+
+def _remarks(config: pytest.Config) -> list[str]:
+    against = config.pluginmanager.get_plugin("modelhealth-against")
+    return against.remarks() if against else []
 
 
 class Summary:
@@ -63,7 +64,7 @@ class Summary:
         if self._lacks_a_model():
             lines = [style.paint(line, "red") for line in style.wrap(_NO_MODEL, hang=0)]
         elif self._config.getoption("modelhealth"):
-            lines = summary_lines(self._tests, style) + lines
+            lines = summary_lines(self._tests, _remarks(self._config), style) + lines
         lines += restored_lines(self._tests, style)
         if lines:
             terminalreporter.section("modelhealth summary")
@@ -94,7 +95,8 @@ class Reports:
         entry = entry or Entry(report.nodeid, "", f"{file}:{(line or 0) + 1}", result=result)
         entry.plots = entry.plots or getattr(report, "modelhealth_plots", None)
         entry.outcome = "error" if report.failed and report.when != "call" else outcome_of(report)
-        entry.error = redact(_error_of(report))[:_LONGEST_ERROR]
+        is_told = entry.outcome in ("passed", "xfailed") or report.modelhealth_test["only_findings"]
+        entry.error = "" if is_told else reason_of(report)
         self._entries[report.nodeid] = entry
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -121,14 +123,14 @@ class Reports:
         from pytest_modelhealth.report.markdown import markdown_report
 
         render = {".md": markdown_report, ".html": html_report, ".json": json_report}[suffix]
-        return render(list(self._entries.values()))
+        return render(list(self._entries.values()), _remarks(self._config))
 
     def _tell_github(self) -> None:
         from pytest_modelhealth.report.github import error_commands
 
         root = self._config.rootpath
         workspace = Path(os.environ.get("GITHUB_WORKSPACE") or root)
-        if commands := list(error_commands(list(self._entries.values()), root, workspace)):
+        if commands := error_commands(list(self._entries.values()), root, workspace):
             self._lines += ["", *commands]  # a command counts only at the start of a line
         if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
             try:
@@ -139,12 +141,10 @@ class Reports:
                 self._lines.append(str(cannot_write(Path(summary), error)))
 
 
-def _error_of(report: pytest.TestReport) -> str:
-    """Why the test did not pass, unless that is only its findings."""
+def reason_of(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """Why it was skipped, or what it raised."""
     longrepr: Any = report.longrepr
     if isinstance(longrepr, tuple | list):
-        return str(longrepr[2])
-    if not report.failed or report.modelhealth_test["only_findings"]:
-        return ""
+        return redact(str(longrepr[2]))
     crash = getattr(longrepr, "reprcrash", None)
-    return str(crash.message if crash else longrepr)
+    return redact(str(crash.message if crash else longrepr))[:_LONGEST_ERROR]

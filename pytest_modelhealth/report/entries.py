@@ -14,20 +14,23 @@ from pytest_modelhealth.dump.finding import Finding, Verdict
 
 if TYPE_CHECKING:
     from pytest_modelhealth.dump.records import Record
-
+    from pytest_modelhealth.report.plot_data import PlotData
 
 # Statuses of the gate.
 NOT_GATED, NOT_COMPARED, PARTLY_COMPARED = "not gated", "not compared", "partly compared"
-if TYPE_CHECKING:
-    from pytest_modelhealth.report.plot_data import PlotData
-
+NEW = "new"
 ACCEPT = "pytest --modelhealth --modelhealth-update"
+ACCEPT_BY_TRAILER = "To accept the change, add this line to a commit message:"
 
 
-class GateResult(TypedDict):
+class _AgainstRef(TypedDict, total=False):
+    trailer: str  # the line of a commit message that accepts a change
+
+
+class GateResult(_AgainstRef):
     status: str
     message: str
-    baseline: str  # the file, from the root folder
+    baseline: str  # the file, from the root folder, or the git ref and its commit
     runs: int
     changes: list[list[str]]  # the first rows of the before-and-after table
     changes_left_out: int

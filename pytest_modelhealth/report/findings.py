@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 
 from pytest_modelhealth.dump.finding import Finding, Verdict
@@ -33,9 +32,7 @@ def headline(finding: Finding) -> str:
     """One line that stands alone: kind, layer, message and step."""
     clause = finding.message.partition("\n")[0]
     text = f"{finding.kind} in {layer_name(finding.layer)}" + (f": {clause}" if clause else "")
-    if finding.step is None or re.search(r"\bsteps? \d", clause):
-        return text
-    return f"{text} (step {finding.step})"
+    return text if finding.step is None else f"{text} (step {finding.step})"
 
 
 def finding_lines(finding: Finding, style: Style) -> list[str]:

@@ -9,6 +9,7 @@ from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.report.changes import HEADINGS
 from pytest_modelhealth.report.entries import (
     ACCEPT,
+    ACCEPT_BY_TRAILER,
     Entry,
     GateResult,
     detail_of,
@@ -18,7 +19,7 @@ from pytest_modelhealth.report.entries import (
 from pytest_modelhealth.report.findings import headline, waiver
 from pytest_modelhealth.report.plot_data import PlotData
 from pytest_modelhealth.report.plots import depth_plot, loss_plot
-from pytest_modelhealth.report.summary import describe, gate_line
+from pytest_modelhealth.report.summary import comparison_of, describe, gate_line
 from pytest_modelhealth.report.text import Style, counted, layer_name
 
 _FEW_TESTS = 3  # with more, those that passed start folded
@@ -51,16 +52,17 @@ _HEAD = f"""<!DOCTYPE html>
 <title>Model health</title><style>{_CSS}</style></head><body>"""
 
 
-def html_report(entries: Sequence[Entry]) -> str:
+def html_report(entries: Sequence[Entry], remarks: Sequence[str] = ()) -> str:
     unfold_all = len(entries) <= _FEW_TESTS
     tests = (_test(entry, unfolded=unfold_all or entry.is_bad) for entry in worst_first(entries))
-    parts = [_HEAD, f"<h1>Model health: {tally(entries)}</h1>", *tests, "</body></html>\n"]
-    return Style(ascii=False).plain("\n".join(parts))
+    parts = [_HEAD, f"<h1>Model health: {tally(entries)}</h1>", *map(_aside, remarks), *tests]
+    return Style(ascii=False).plain("\n".join([*parts, "</body></html>\n"]))
 
 
 def _test(entry: Entry, *, unfolded: bool) -> str:
     mood = "bad" if entry.is_bad else "good" if entry.outcome == "passed" else "soft"
     title = f'<b class="{mood}">{entry.outcome.upper()}</b> {_code(entry.nodeid)}'
+    title += f" {escape(comparison_of(entry.gate))}" if entry.gate else ""
     parts = [f"<details{' open' if unfolded else ''}><summary>{title}</summary>"]
     if entry.result:
         gate = f" {gate_line(entry.gate)}" if entry.gate else ""
@@ -73,6 +75,8 @@ def _test(entry: Entry, *, unfolded: bool) -> str:
     parts += (_aside(f"Accepted: {one}") for one in (entry.gate["accepted"] if entry.gate else ()))
     if entry.gate and entry.gate["changes"]:
         parts += _changes(entry.gate)
+    if entry.gate and entry.gate["status"] == "failed":
+        parts.append(_advice(entry.gate))
     parts += (_aside(f"Note: {headline(note)}") for note in entry.notes)
     if entry.result:
         parts += (_aside(f"Not checked: {k}: {why}") for k, why in entry.result["skipped"].items())
@@ -116,7 +120,12 @@ def _changes(gate: GateResult) -> Iterator[str]:
     yield f"<h3>What changed</h3><table>{row('th', HEADINGS)}{''.join(rows)}</table>"
     if gate["changes_left_out"]:
         yield _aside(f"{counted(gate['changes_left_out'], 'more row')} changed.")
-    yield f"<p>To accept the change, run {_code(ACCEPT)} and commit {_code(gate['baseline'])}.</p>"
+
+
+def _advice(gate: GateResult) -> str:
+    if "trailer" in gate:
+        return f"<p>{ACCEPT_BY_TRAILER}</p><pre>{escape(gate['trailer'])}</pre>"
+    return f"<p>To accept the change, run {_code(ACCEPT)} and commit {_code(gate['baseline'])}.</p>"
 
 
 def _aside(text: str) -> str:

@@ -12,9 +12,10 @@ from pytest_modelhealth.report.entries import Entry
 VERSION = 1
 
 
-def json_report(entries: Sequence[Entry]) -> str:
+def json_report(entries: Sequence[Entry], remarks: Sequence[str] = ()) -> str:
     tests = [_test(entry) for entry in sorted(entries, key=lambda entry: entry.nodeid)]
-    return json.dumps({"version": VERSION, "tests": _strict(tests)}, indent=2) + "\n"
+    report = {"version": VERSION, "tests": _strict(tests), "remarks": list(remarks)}
+    return json.dumps(report, indent=2) + "\n"
 
 
 def _test(entry: Entry) -> dict[str, Any]:

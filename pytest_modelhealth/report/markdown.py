@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.report.changes import HEADINGS
 from pytest_modelhealth.report.entries import (
     ACCEPT,
+    ACCEPT_BY_TRAILER,
     NOT_COMPARED,
     PARTLY_COMPARED,
     Entry,
@@ -18,7 +20,13 @@ from pytest_modelhealth.report.entries import (
     worst_first,
 )
 from pytest_modelhealth.report.findings import headline, waiver
-from pytest_modelhealth.report.summary import describe, gate_line
+from pytest_modelhealth.report.summary import (
+    common_skips,
+    comparison_of,
+    describe,
+    gate_line,
+    skip_sentences,
+)
 from pytest_modelhealth.report.text import Style, counted, layer_name
 
 _MOST_CHARACTERS = 60_000  # GitHub refuses a comment of more than 65,536
@@ -27,11 +35,13 @@ _TESTS, _FINDINGS, _NOTES, _ROWS = 50, 8, 6, 15
 _STYLE = Style(ascii=False)
 
 
-def markdown_report(entries: Sequence[Entry]) -> str:
+def markdown_report(entries: Sequence[Entry], remarks: Sequence[str] = ()) -> str:
     ordered = worst_first(entries)
-    blocks = [f"## Model health: {tally(entries)}", _overview(ordered)]
-    sections = [section for entry in ordered if (section := _section(entry))]
-    room = _MOST_CHARACTERS - sum(map(len, blocks))
+    blocks = [f"## Model health: {tally(entries)}", _overview(ordered), *map(_text, remarks)]
+    common = common_skips(entry.result for entry in entries if entry.result)
+    ending = _folded("Not checked", list(map(_text, skip_sentences(common)[:_ROWS])))
+    sections = [section for entry in ordered if (section := _section(entry, common))]
+    room = _MOST_CHARACTERS - sum(map(len, [*blocks, ending]))
     for index, section in enumerate(sections):
         room -= len(section) + 2
         if room < 0:
@@ -41,7 +51,7 @@ def markdown_report(entries: Sequence[Entry]) -> str:
             )
             break
         blocks.append(section)
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return "\n\n".join(filter(None, [*blocks, ending])) + "\n"
 
 
 def _overview(entries: Sequence[Entry]) -> str:
@@ -49,7 +59,7 @@ def _overview(entries: Sequence[Entry]) -> str:
         [
             _code(entry.nodeid, 200),
             f"**{entry.outcome}**" if entry.is_bad else entry.outcome,
-            entry.gate["status"] if entry.gate else "off",
+            comparison_of(entry.gate, partial(_code, longest=200)) if entry.gate else "off",
             next(
                 (f"{one.kind} in {_code(layer_name(one.layer), 200)}" for one in entry.findings), ""
             ),
@@ -61,9 +71,9 @@ def _overview(entries: Sequence[Entry]) -> str:
     return table + (f"\n\nAnd {counted(rest, 'more test')}." if rest else "")
 
 
-def _section(entry: Entry) -> str:
+def _section(entry: Entry, said: Collection[tuple[str, str]]) -> str:
     """Nothing for a test that passed with nothing to add."""
-    findings, remarks = entry.findings, _remarks(entry)
+    findings, remarks = entry.findings, _remarks(entry, said)
     accepted = entry.gate["accepted"] if entry.gate else []
     if not (entry.is_bad or findings or remarks or accepted):
         return ""
@@ -79,12 +89,16 @@ def _section(entry: Entry) -> str:
         blocks.append(f"And {counted(rest, 'more change')}.")
     if entry.gate and entry.gate["changes"]:
         blocks += _changes(entry.gate)
+    if entry.gate and entry.gate["status"] == "failed":
+        blocks.append(_advice(entry.gate))
     if entry.error:
         blocks.append(_fenced(entry.error))
-    if remarks:
-        items = "\n".join(f"- {remark}" for remark in remarks)
-        blocks.append(f"<details><summary>Notes</summary>\n\n{items}\n\n</details>")
-    return "\n\n".join(blocks)
+    return "\n\n".join(filter(None, [*blocks, _folded("Notes", remarks)]))
+
+
+def _folded(title: str, lines: Sequence[str]) -> str:
+    items = "\n".join(f"- {line}" for line in lines)
+    return f"<details><summary>{title}</summary>\n\n{items}\n\n</details>" if lines else ""
 
 
 def _finding(finding: Finding) -> Iterable[str]:
@@ -103,16 +117,22 @@ def _changes(gate: GateResult) -> Iterable[str]:
     yield _table(HEADINGS, [[_code(layer_name(x), 200), *map(_text, rest)] for x, *rest in shown])
     if rest := len(gate["changes"]) - len(shown) + gate["changes_left_out"]:
         yield f"{counted(rest, 'more row')} changed."
-    yield f"To accept the change, run `{ACCEPT}` and commit {_code(gate['baseline'])}."
 
 
-def _remarks(entry: Entry) -> list[str]:
+def _advice(gate: GateResult) -> str:
+    if "trailer" in gate:
+        return f"{ACCEPT_BY_TRAILER}\n\n{_fenced(gate['trailer'])}"
+    return f"To accept the change, run `{ACCEPT}` and commit {_code(gate['baseline'])}."
+
+
+def _remarks(entry: Entry, said: Collection[tuple[str, str]]) -> list[str]:
     if not entry.result:
         return []
     remarks = [headline(note) for note in entry.notes[:_NOTES]]
     if rest := len(entry.notes[_NOTES:]):
         remarks.append(f"And {counted(rest, 'more note')}.")
-    remarks += [f"Not checked: {kind}: {why}" for kind, why in entry.result["skipped"].items()]
+    skips = (skip for skip in entry.result["skipped"].items() if skip not in said)
+    remarks += [f"Not checked: {kind}: {why}" for kind, why in skips]
     if entry.gate and entry.gate["status"] in (NOT_COMPARED, PARTLY_COMPARED):
         remarks.append(gate_line(entry.gate))
     return list(map(_text, remarks))

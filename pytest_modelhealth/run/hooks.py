@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -15,6 +15,7 @@ from pytest_modelhealth.adapters.job import Callbacks
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
 from pytest_modelhealth.dump.finding import Finding, Verdict
 from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.health.series import Presentation
 from pytest_modelhealth.run import running_test
 from pytest_modelhealth.spec.options import Options
 
@@ -48,6 +49,7 @@ class Hooks(Callbacks):
     callbacks: tuple[Callbacks, ...] = ()
     reviews: tuple[Review, ...] = ()
     is_repeat: bool = False
+    presentation: Presentation = field(default_factory=Presentation)
 
     @property
     def needs_evaluation(self) -> bool:

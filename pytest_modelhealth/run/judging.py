@@ -74,7 +74,7 @@ def conclude(
             raise ModelHealthError(
                 f"The check {kind!r} was asked for by name and cannot run: {verdict.skipped[kind]}."
             )
-    health = Health(dump, hook.review(dump, verdict), predict)
+    health = Health(dump, hook.review(dump, verdict), predict, hook.presentation)
     hook.run_end(health)
     return health
 

@@ -6,6 +6,8 @@ import pytest
 
 from pytest_modelhealth import Allow, Finding
 from pytest_modelhealth.dump.finding import Verdict
+from pytest_modelhealth.health.health import Health
+from pytest_modelhealth.health.series import Presentation
 from pytest_modelhealth.report.findings import verdict_text, waiver
 from pytest_modelhealth.report.text import Style
 from tests.support.handmade import with_gradients
@@ -23,8 +25,8 @@ CAUSE = Finding(
 
 
 def failure(norms, claim=lambda series: series > 1e-4, verdict=None, **style):
-    health = with_gradients(norms, verdict)
-    health._context.style = Style(**{"ascii": False, **style})
+    presentation = Presentation(Style(**{"ascii": False, **style}))
+    health = Health(with_gradients(norms).dump, verdict or Verdict(), None, presentation)
     with pytest.raises(AssertionError) as caught:
         assert claim(health.grad_norm())
     return str(caught.value).splitlines()
