@@ -90,7 +90,8 @@ class BaseSide:
         self._survey: Survey = pickle.loads(self._path.read_bytes())
         # Parsed here, so that the base keeps its own defaults and ignores options that it lacks.
         given = self._parser.parse_known_args(self._survey.arguments)
-        vars(config.option).update({x: getattr(given, x) for x in flags.of_project(config)})
+        for name in flags.of_project(config) & vars(given).keys():
+            setattr(config.option, name, getattr(given, name))
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:

@@ -156,8 +156,8 @@ def test_a_pull_request_is_passed_blocked_and_accepted_from_one_run_of_the_base(
     assert result.tests["test_it.py::test_net"]["gate"]["changes"]
 
     repo.edit("nets.py", "return update", "return update.detach()")
-    kinds = [one["kind"] for one in gate().tests["test_it.py::test_net"]["findings"]]
-    assert kinds == ["no-gradient"]
+    kinds = {one["kind"] for one in gate().tests["test_it.py::test_net"]["findings"]}
+    assert kinds == {"no-gradient"}
 
 
 def test_only_a_test_that_is_really_new_passes_as_new(repo, gate):
@@ -220,6 +220,7 @@ def test_a_training_command_of_the_base_imports_the_base(repo, gate, monkeypatch
         import torch
         from nets import net
 
+        torch.manual_seed(0)
         model = net()
         optimizer = torch.optim.Adam(model.parameters())
         for _ in range(5):

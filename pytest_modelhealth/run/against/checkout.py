@@ -18,11 +18,12 @@ from pathlib import Path
 
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.run.against import git, startup
-from pytest_modelhealth.run.sandbox.lifetime import _watchdog, clean_up
+from pytest_modelhealth.run.sandbox.lifetime import watchdog, clean_up
 from pytest_modelhealth.run.sandbox.processes import end_processes, note_group
 
 # What git lacks is copied up to this size, so that the base cannot write to it. The rest is linked.
 _MOST_FILES, _MOST_BYTES = 500, 2**25
+_CACHES = ("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache")
 _OUTPUTS = (".log", ".xml", ".html", ".md")
 _SOURCES = ("*.py", "*.yaml", "*.yml", "*.toml", "*.sh")
 _COMPILED = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".rs")
@@ -32,7 +33,7 @@ _COMPILED = (".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".rs")
 def scratch_folder() -> Iterator[Path]:
     """It goes, with the processes that run in it, however this one ends."""
     scratch = Path(tempfile.mkdtemp(prefix="modelhealth-base-")).resolve()
-    with _watchdog(scratch):
+    with watchdog(scratch):
         try:
             yield scratch
         finally:
@@ -134,8 +135,9 @@ class Checkout:
     def _outside_git(self, folder: Path, commit: str) -> Iterator[Path]:
         """Data, built extensions and generated code. New sources and tests are HEAD's own."""
         others = ("ls-files", "--others", "--exclude-standard")
-        for name in git.names(folder, *others, "--ignored", "--directory"):
-            if (path := folder / name).name not in ("__pycache__", ".pytest_cache"):
+        ignored = {folder / name for name in git.names(folder, *others, "--ignored", "--directory")}
+        for path in sorted(ignored):
+            if path.name not in _CACHES and ignored.isdisjoint(path.parents):
                 yield path
         for name in git.names(folder, *others):
             if (path := folder / name).suffix not in (".py", ".pyc") and not self._is_test(path):
