@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from pytest_modelhealth.dump.finding import Verdict
     from pytest_modelhealth.gate.comparison import Comparison, obstacle
+    from pytest_modelhealth.gate.exact import ByValue
     from pytest_modelhealth.gate.judgement import judge
     from pytest_modelhealth.report.changes import findings_of
     from pytest_modelhealth.report.findings import verdict_text
@@ -38,12 +40,17 @@ def run(arguments: argparse.Namespace) -> int:
         raise ModelHealthError(f"A and B are not comparable ({reason}). Record them the same way.")
     style = Style.of(sys.stdout, complete=arguments.all)
     sides = [_describe("A", arguments.before, old), _describe("B", arguments.after, new)]
-    if min(old.seeds, new.seeds) == 1 and old.same_start(new):
-        old, new = old.own_run(), new.own_run()
-    comparison = Comparison(old, new, tolerance)
-    if comparison.unseeded:
-        sides.append(f"They differ in the {comparison.unseeded}, so only a large change shows.")
-    findings = findings_of(judge(comparison).causes, record, style)
+    if old.has_values and new.has_values and not Path(arguments.before).is_dir():  # it has rounding
+        judgement = ByValue(old, new, None, tolerance).judge()
+        sides += [f"Not compared: {judgement.unjudged}."] * bool(judgement.unjudged)
+    else:
+        old, new = replace(old, values=None), replace(new, values=None)
+        if min(old.seeds, new.seeds) == 1 and old.same_start(new):
+            old, new = old.own_run(), new.own_run()
+        judgement = judge(Comparison(old, new, tolerance))
+        if unseeded := judgement.comparison.unseeded:
+            sides.append(f"They differ in the {unseeded}, so only a large change shows.")
+    findings = findings_of(judgement.causes, record, style)
     conclusion = f"{counted(len(findings), 'finding')}." if findings else "No change beyond noise."
     blocks = [
         style.plain("\n".join(sides)),

@@ -10,8 +10,8 @@ import numpy as np
 
 from pytest_modelhealth.compare.traces import Array
 
-# In float32, a nudge must outweigh another order of summation, so that it also tips a near tie.
-_LEAST_NUDGE = 2.0**-20
+# Far more than another order of summation does in float32, so it tips any tie that this could.
+_LEAST_NUDGE = 2.0**-17
 
 
 def noise(key: str, count: int) -> Array:

@@ -11,7 +11,7 @@ from pytest_modelhealth.compare.canonical import noise
 from pytest_modelhealth.compare.distances import MASK
 from pytest_modelhealth.compare.traces import Array, Sketch
 
-PROJECTIONS = 6
+PROJECTIONS = 4
 _WIDTH = 1024
 
 

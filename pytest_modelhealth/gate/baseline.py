@@ -8,13 +8,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+from pytest_modelhealth.compare.values import Values
 from pytest_modelhealth.dump.names import join
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.files import write_atomically
 from pytest_modelhealth.gate.profile import MEASURES, Band, Bands, Draw, Layer, Profile, Weight
 
-VERSION = 1
-_LEGEND = "a measure is [typical value, spread over the seeds, value under the first seed]"
+VERSION = 2
+_LEGEND = (
+    "a measure is a number, or [typical value, spread over the seeds, value under the first seed]; "
+    "a value is its RMS and a sketch, or = for the one before"
+)
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 _AGAIN = "Restore it from version control, or write it again with --modelhealth-update."
 _MOST_SEEDS = 1000
@@ -37,8 +41,17 @@ def write_baseline(path: Path, test: str, profile: Profile) -> None:
         "run": _cells(profile.bands, profile.seeds),
     }
     lines = [f'  "{key}": {_json(value)},\n' for key, value in head.items()]
-    layers = ",\n".join(f"    {_json(_entry(one, profile.seeds))}" for one in profile.layers)
-    write_atomically(path, f'{{\n{"".join(lines)}  "layers": [\n{layers}\n  ]\n}}\n')
+    layers = _listed([_entry(one, profile.seeds) for one in profile.layers], "  ")
+    values = ",\n".join(
+        f'    "{key}": {_listed(value, "    ") if isinstance(value, list) else _json(value)}'
+        for key, value in (profile.values or Values()).plain().items()
+    )
+    text = f'{{\n{"".join(lines)}  "layers": {layers},\n  "values": {{\n{values}\n  }}\n}}\n'
+    write_atomically(path, text)
+
+
+def _listed(rows: list[Any], indent: str) -> str:
+    return "[\n" + ",\n".join(f"{indent}  {_json(row)}" for row in rows) + f"\n{indent}]"
 
 
 def read_baseline(path: Path) -> Profile:
@@ -88,6 +101,7 @@ def _entry(layer: Layer, seeds: int) -> dict[str, Any]:
         weight.name.removeprefix(layer.name).lstrip("."): {
             "shape": weight.shape,
             **({} if weight.trainable else {"frozen": True}),
+            **({} if weight.key == weight.name else {"key": weight.key}),
             **_cells(weight.bands, seeds),
         }
         for weight in layer.weights
@@ -176,7 +190,9 @@ def _whole(value: Any, least: int, most: float = math.inf) -> int:
 
 
 def _profile(data: dict[str, Any]) -> Profile:
-    _whole(data["version"], 1)
+    values = None if _whole(data["version"], 1) == 1 else Values.from_plain(data["values"])
+    if values and values.traces and "start" not in values.traces:
+        raise KeyError("start")
     seeds = _whole(data["seeds"], 1, _MOST_SEEDS)
     layers = [_layer(entry, seeds) for entry in _typed(data["layers"], list)]
     if not layers:
@@ -194,6 +210,7 @@ def _profile(data: dict[str, Any]) -> Profile:
         batch=_draw(data["batch"]),
         layers=layers,
         bands=_bands(data["run"], seeds),
+        values=values,
     )
 
 
@@ -218,7 +235,8 @@ def _weight(name: str, entry: dict[str, Any], seeds: int) -> Weight:
     trainable = not _typed(entry.pop("frozen", False), bool)
     if trainable and "reached" not in entry:
         raise KeyError("reached")
-    return Weight(name, shape, trainable, _bands(entry, seeds))
+    key = _typed(entry.pop("key", name), str)
+    return Weight(name, shape, trainable, _bands(entry, seeds), key)
 
 
 def _bands(cells: dict[str, Any], seeds: int) -> Bands:

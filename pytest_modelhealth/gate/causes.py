@@ -48,6 +48,11 @@ class Change(Enum):
     BACKWARD = "a scale, a detach or a term of the loss changed what flows back to it."
     BEHIND = "a scale or a detach around this layer changed what flows back past it."
     STEP = "the optimizer, its schedule, weight decay or clipping changed."
+    GRADIENT = "clipping, accumulation, zero_grad() or a scale of the gradients changed."
+    DATA = "the order, the augmentation or the seeding of the data changed, or it has no seed."
+    MODE = "a call of train() or eval() was added or lost."
+    FORWARD = "the model changed in a way that only its real weights or its state bring out."
+    BUFFER = "a momentum, or when the model is in train mode, changed."
     LATER = "something that only training brings out has changed."
 
 
@@ -63,6 +68,9 @@ class Cause:
     evidence: dict[str, float] = field(default_factory=dict)
     shift: Shift | None = None  # the measure that showed it
     is_late: bool = False  # it shows only in the last step
+    by_value: bool = False
+    step: int | None = None  # of a difference by value in the real steps
+    location: str | None = None
 
     def finding(self) -> Finding:
         return Finding(self.kind, self.layer, message=self.message)

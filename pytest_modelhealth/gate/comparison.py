@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from copy import copy
 
 from pytest_modelhealth.gate.alignment import align, realign
@@ -45,9 +45,10 @@ def _shapes(profile: Profile) -> str:
 class Comparison:
     def __init__(self, old: Profile, new: Profile, tolerance: Tolerance = None) -> None:
         self.old, self.new, self._tolerance = old, new, tolerance
+        self._is_by_value = old.has_values and new.has_values
         self.alignment = align(old, new)
         self._weigh()
-        if self.moved and new.seeds >= old.seeds:
+        if self.moved and new.seeds >= old.seeds and not self._is_by_value:
             self._try_other_pairs()
 
     @property
@@ -85,11 +86,19 @@ class Comparison:
         )
         return rest
 
+    def only(self, is_wanted: Callable[[Shift], bool]) -> Comparison:
+        """`is_wanted` may also narrow a shift's limit."""
+        rest = self.without({shift for shift in self.shifts if not is_wanted(shift)})
+        wanted = set(rest.shifts)
+        rest.moved = [shift for shift in self._deciding if shift in wanted and shift.excess > 1]
+        return rest
+
     def _weigh(self) -> None:
         self.shifts = shifts_of(self.old, self.new, self.alignment)
         # Two single runs from one start can still differ in what dropout drew.
         least = 0.2 if self.old.seeds == self.new.seeds == 1 else 0.0
         luck = {"weights": 1.0, "batch": 0.5, None: least}[self.unseeded]
+        luck = 1.0 if self._is_by_value else luck
         self._limits = Limits(len(self.shifts), luck, self._tolerance)
         for shift in self.shifts:
             shift.limit = self._limits.of(shift)

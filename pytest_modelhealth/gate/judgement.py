@@ -1,9 +1,9 @@
-"""Notes on what a comparison could not see, or saw through a wider band."""
+"""The verdict by bands, and notes on what a comparison could not see."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pytest_modelhealth.checks.verdict import Waiver, apply_waivers
 from pytest_modelhealth.dump.finding import Finding
@@ -35,6 +35,9 @@ class Judgement:
     comparison: Comparison
     causes: list[Cause]  # those that stand, culprit first
     allowed: list[Cause]
+    method: str = "bands"  # or "values"
+    approximations: Sequence[Cause] = ()
+    unjudged: str = ""  # what a pass says nothing of
 
 
 def further_seeds(profile: Profile, total: int) -> Iterator[int]:
@@ -71,7 +74,8 @@ def judge_with_reruns(
             # Stopping early can only pass a model, so it adds no false failure.
             if comparison.is_settled(baseline.seeds):
                 break
-    return judge(comparison, waivers, flow)
+    judgement = judge(comparison, waivers, flow)
+    return replace(judgement, unjudged=_unjudged(comparison, judgement.allowed))
 
 
 def judge_structure(comparison: Comparison, waivers: Sequence[Waiver] = ()) -> Judgement:
@@ -116,7 +120,7 @@ def _split(causes: list[Cause], waivers: Sequence[Waiver]) -> tuple[list[Cause],
 def caveats(comparison: Comparison, tolerance: Tolerance) -> list[Finding]:
     old, new = comparison.old, comparison.new
     notes = fixed_weights_note(old)
-    if unseeded := comparison.unseeded:
+    if (unseeded := comparison.unseeded) and not old.has_values:
         notes = [_note(f"{_UNSEEDED[unseeded]}, then delete the baseline and write it again")]
     if new.seeds > 1 and (old.framework, old.device) != (new.framework, new.device):
         where = f"{old.framework} on {old.device}", f"{new.framework} on {new.device}"
@@ -124,8 +128,7 @@ def caveats(comparison: Comparison, tolerance: Tolerance) -> list[Finding]:
     return notes + _idle_globs(new, tolerance)
 
 
-def unjudged(comparison: Comparison, allowed: Sequence[Cause]) -> str:
-    """What a pass says nothing of, if anything."""
+def _unjudged(comparison: Comparison, allowed: Sequence[Cause]) -> str:
     if unseeded := comparison.unseeded:
         return f"the seed does not draw the {unseeded}, so only a large change would show"
     if wide := [cause.layer for cause in allowed if cause.place is not None]:
@@ -137,7 +140,7 @@ def unjudged(comparison: Comparison, allowed: Sequence[Cause]) -> str:
 
 
 def fixed_weights_note(profile: Profile) -> list[Finding]:
-    if profile.weights.varies:
+    if profile.weights.varies or profile.has_values:
         return []
     message = (
         "no seed initialises this model again (it is an instance, or it loads or seeds its own "

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Literal, NamedTuple
 
+from pytest_modelhealth.compare.values import Values
+
 Phase = Literal["size", "calls", "init", "rate", "forward", "loss", "backward", "update", "later"]
 
 _TINY = 1e-20
@@ -123,6 +125,7 @@ class Weight:
     shape: tuple[int, ...]
     trainable: bool
     bands: Bands = field(default_factory=dict)
+    key: str = ""  # its name among the values: the least, if it is tied
 
     @property
     def size(self) -> int:
@@ -180,6 +183,11 @@ class Profile:
     batch: Draw
     layers: list[Layer]
     bands: Bands
+    values: Values | None = None  # None for a baseline of version 1, and for an ungated run
+
+    @property
+    def has_values(self) -> bool:
+        return bool(self.values and self.values.traces)
 
     def parameters(self) -> Iterator[Weight]:
         return (weight for layer in self.layers for weight in layer.weights)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
+from pytest_modelhealth.compare.values import TABLE, Values
 from pytest_modelhealth.dump.facts import recorded_parameters
 from pytest_modelhealth.dump.names import ACTIVATIONS, lineage
 from pytest_modelhealth.dump.records import Node, Parameter, Record, Step
@@ -32,7 +33,15 @@ def profile_of(record: Record) -> Profile:
         batch=first.draw([node.name for node in outermost], "input"),
         layers=_layers(record, first, last),
         bands=_bands({"loss": first.loss, "last_loss": last.loss, "finite": last.is_finite()}),
+        values=values_of(record),
     )
+
+
+def values_of(record: Record) -> Values | None:
+    try:
+        return next(map(Values.from_plain, record.header.probes.get(TABLE, [])), None)
+    except (TypeError, ValueError, KeyError, AttributeError) as error:
+        raise ModelHealthError(f"The dump's table {TABLE!r} is damaged: {error}.") from None
 
 
 class _Numbers:
@@ -153,7 +162,7 @@ def _weight(parameter: Parameter, node: Node, first: _Numbers, last: _Numbers) -
     name = parameter.name
     paths = (name, *parameter.aliases)
     path = next((one for one in paths if one.rpartition(".")[0] == node.name), name)
-    weight = Weight(path, tuple(parameter.shape), parameter.trainable)
+    weight = Weight(path, tuple(parameter.shape), parameter.trainable, key=min(paths))
     values = {"init": first.get("rms", name, "weight")}
     if parameter.trainable:
         values["rate"] = first.rate(parameter)

@@ -94,7 +94,7 @@ class Limits:
     def __init__(self, measures: int, luck: float, tolerance: Tolerance = None) -> None:
         self._z = -NormalDist().inv_cdf(_FALSE_ALARMS / 2 / max(measures, 1))
         self._luck = luck
-        self._tolerance = tolerance or 1.0
+        self._tolerance = tolerance
 
     def of(self, shift: Shift, seeds: int | None = None) -> float:
         """`seeds` asks what the limit would be, once the new model has had that many."""
@@ -108,15 +108,14 @@ class Limits:
         if luck or measure.phase == "init":
             luck += _SMALL_TENSOR_LUCK / math.sqrt(max(shift.size, 1)) * (shift.before.mean != 0)
         width = math.hypot(measure.floor, noise, self._luck * luck) + shift.slack
-        return width * self._factor(shift)
+        is_exact = measure.phase in ("calls", "size")
+        return width * (1.0 if is_exact else factor_of(self._tolerance, shift.subject))
 
-    def _factor(self, shift: Shift) -> float:
-        if shift.measure.phase in ("calls", "size"):
-            return 1.0
-        if not isinstance(self._tolerance, Mapping):
-            return self._tolerance
-        given = self._tolerance.items()
-        return max((x for glob, x in given if covers(glob, shift.subject)), default=1.0)
+
+def factor_of(tolerance: Tolerance, path: str) -> float:
+    if not isinstance(tolerance, Mapping):
+        return tolerance or 1.0
+    return max((factor for glob, factor in tolerance.items() if covers(glob, path)), default=1.0)
 
 
 @lru_cache(maxsize=256)

@@ -115,7 +115,9 @@ def _by_layer(profile: Profile, weights: list[Weight]) -> Iterator[tuple[Layer, 
     for weight in weights:
         grouped[owners[weight]].append(weight)
     for layer, own in grouped.items():
-        is_dead_code = profile.seeds > 1 and all(map(_is_never_reached, own))
+        is_dead_code = (profile.seeds > 1 or profile.has_values) and all(
+            map(_is_never_reached, own)
+        )
         is_constant = not layer.module and not own[0].trainable  # it may be a buffer now
         is_idle_bias = len(own) < len(layer.weights) and all(_is_idle(w, levels) for w in own)
         if not (is_dead_code or is_constant or is_idle_bias):

@@ -59,7 +59,8 @@ def _finding(alike: list[Cause], evidence: Evidence | None, style: Style) -> Fin
     if evidence is None:
         return finding
     step = evidence.indices[-1 if cause.is_late else 0] if cause.kind == "drift" else None
-    location = evidence.location_of(_site(cause, evidence))
+    location = cause.location or evidence.location_of(_site(cause, evidence))
+    step = cause.step if cause.by_value else step
     return with_source(replace(finding, step=step, location=location), evidence.header)
 
 

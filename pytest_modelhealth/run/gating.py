@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
-import math
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from pytest_modelhealth.adapters.job import Callbacks
 from pytest_modelhealth.checks import GATE_KINDS
-from pytest_modelhealth.checks.verdict import describe_waivers
+from pytest_modelhealth.checks.verdict import Waiver, describe_waivers
+from pytest_modelhealth.compare.values import Plan, Values
 from pytest_modelhealth.dump.finding import Finding, Verdict
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.errors import ModelHealthError, add_note
 from pytest_modelhealth.gate.baseline import read_baseline, write_baseline
-from pytest_modelhealth.gate.causes import Cause, Change, values_of
 from pytest_modelhealth.gate.comparison import Comparison, obstacle
+from pytest_modelhealth.gate.exact import ByValue, complete
 from pytest_modelhealth.gate.judgement import (
     Judgement,
     caveats,
@@ -28,12 +30,10 @@ from pytest_modelhealth.gate.judgement import (
     judge_structure,
     judge_with_reruns,
     sample,
-    unjudged,
     waiver_notes,
 )
 from pytest_modelhealth.gate.profile import Profile
-from pytest_modelhealth.gate.reading import profile_of
-from pytest_modelhealth.gate.shifts import Shift
+from pytest_modelhealth.gate.reading import profile_of, values_of
 from pytest_modelhealth.report.changes import findings_of, rows_of
 from pytest_modelhealth.report.entries import (
     ACCEPT,
@@ -60,8 +60,6 @@ _SYMPTOMS_OF_DRIFT = (
     "initial-loss",
     "watchpoint",
 )
-# Over seeds, ln(RMS) of n random values around zero spreads by more than this over the root of n.
-_SPREAD_OF_NOISE = 0.2
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,8 @@ class Gate:
         allows = [allow for allow in options.allow if allow.kind in GATE_KINDS]
         self._waivers = describe_waivers(allows, record.header)
         self._on_rerun: Callable[[int], None] = lambda seed: None
-        self._runs = 1
+        self._runs, self._outside = 1, _drawn_outside()
+        self._accepted: list[str] = []
         self._old: Profile | None = None
         self._new: Profile | None = None  # what an update will write
         self.comparison: Comparison | None = None
@@ -127,14 +126,25 @@ class Gate:
     def measure(self, on_rerun: Callable[[int], None]) -> None:
         """Make the runs that `update` needs."""
         __tracebackhide__ = True
-        self._on_rerun = on_rerun
+        self._on_rerun, seed = on_rerun, self._options.seed
         try:
             self._old = old = read_baseline(self._baseline.path)
         except ModelHealthError:
             old = None
-        if not (old and self._repeats(old)):
-            new = sample(self._profile(self._options.seed), self._profile)
-            self._new = None if old and self._differs_only_by_luck(old, new) else new
+        if old and self._repeats(old):
+            return
+        new = self._profile(seed)
+        new.values = complete(new.values or Values(), partial(self._values, seed))
+        if not new.has_values:
+            new = sample(new, self._banded)
+        if old and not new.has_values and self._differs_only_by_luck(old, new):
+            return
+        if old and not self._accepted:
+            comparison, reason = Comparison(old, new), obstacle(old, new)
+            is_exact = old.has_values and not reason
+            causes = [] if is_exact else (judge_structure if reason else judge)(comparison).causes
+            self._accepted = [*filter(None, [reason]), *(headline(x.finding()) for x in causes)]
+        self._new = new
 
     def update(self, verdict: Verdict) -> Verdict:
         """Write what `measure` found, if it is not the old baseline again."""
@@ -144,7 +154,7 @@ class Gate:
             write_baseline(self._baseline.path, self._baseline.test, new)
             status = "baseline updated" if old else "baseline written"
             self.result = self._result(status, f"Commit {self._baseline.shown}")
-            self.result["accepted"] = _changes(old, new) if old else []
+            self.result["accepted"] = self._accepted
         elif old:
             self.result = self._result("baseline unchanged", f"It took {self._effort()}.")
         notes = fixed_weights_note(kept) if (kept := new or old) else []
@@ -160,61 +170,66 @@ class Gate:
         if old.seed != new.seed and not obstacle(old, new, shapes=False):
             new = self._profile(old.seed or 0)
         if reason := obstacle(old, new):
-            message = (
-                f"This run is not comparable with its baseline ({reason}). Go back to the "
-                f"baseline's setting, or run {ACCEPT} to accept the new one."
-            )
-            self._refuse("not comparable", message)
+            message = f"This run is not comparable with its baseline ({reason})."
+            if self._baseline.accepted:
+                self.result = self._result("accepted", self._baseline.accepted)
+                self.result["outcome"], self.result["accepted"] = "changed", [reason]
+            else:
+                advice = (
+                    f"Go back to the baseline's setting, or run {ACCEPT} to accept the new one."
+                )
+                self._refuse("not comparable", f"{message} {advice}")
             return verdict
-        judgement = self._judge(old, new, self._profile)
-        if judgement.causes or not (undone := self._undoable(judgement)):
-            return self._conclude(judgement, verdict)
-        # A new initialisation moves all behind it. With the old one back, the rest is seen again.
-        rerun = partial(self._rerun, callbacks=_OldInitialisation(undone, old.same_start(new)))
-        return self._conclude(self._judge(old, rerun(old.seed or 0), rerun), verdict, undone)
+        flow, tolerance = self._record.nodes_with_flow, self._options.tolerance
+        if old.has_values:
+            return self._conclude(self._by_value(old, new, self._waivers).judge(flow), verdict)
+        judgement = judge_with_reruns(old, new, self._banded, tolerance, self._waivers, flow)
+        return self._conclude(judgement, verdict)
 
-    def _judge(self, old: Profile, new: Profile, run: Callable[[int], Profile]) -> Judgement:
-        __tracebackhide__ = True
-        flow = self._record.nodes_with_flow
-        return judge_with_reruns(old, new, run, self._options.tolerance, self._waivers, flow)
-
-    def _undoable(self, judgement: Judgement) -> list[Cause]:
-        run = self._record.header.run
-        is_ours = run.backend == "torch" and run.reinitialised and self._options.train is None
-        return [cause for cause in judgement.allowed if is_ours and cause.change is Change.INIT]
-
-    def _conclude(
-        self, judgement: Judgement, verdict: Verdict, undone: Sequence[Cause] = ()
-    ) -> Verdict:
-        self.comparison, causes = judgement.comparison, judgement.causes
-        again = {cause.shift.subject for cause in undone if cause.shift}
-        allowed = [*undone]
-        allowed += (
-            cause
-            for cause in judgement.allowed
-            if not (cause.change is Change.INIT and cause.shift and cause.shift.subject in again)
+    def _by_value(self, old: Profile, new: Profile, waivers: Sequence[Waiver]) -> ByValue:
+        options, run = self._options, self._record.header.run
+        outside = {values.outside for values in (old.values, new.values) if values}
+        # A command is seeded from its first line. A function may use data drawn before the run.
+        is_command = options.train is not None and not callable(options.train)
+        is_seeded = is_command or (not run.same_batch and len(outside) == 1)
+        return ByValue(
+            old,
+            new,
+            partial(self._values, old.seed or 0),
+            options.tolerance,
+            waivers,
+            batch_is_seeded=is_seeded and old.framework == new.framework,
+            loss_is_ours=options.train is None,
         )
-        unseen = "" if causes else unjudged(self.comparison, judgement.allowed)
-        if causes:
-            status, message = "failed", "The model differs from its baseline"
-        elif self.comparison.unseeded:
-            status, message = PARTLY_COMPARED, f"The structure is the baseline's, but {unseen}"
-        elif allowed:
-            status, message = "passed", "What differs from the baseline is allowed"
-        else:
-            status, message = "passed", "The model matches its baseline"
-        self.result = self._result(status, f"{message} ({self._effort()}).")
-        rows = rows_of(causes)
-        self.result["changes"] = [list(row) for row in rows[:_MOST_ROWS]]
-        self.result["changes_left_out"] = len(rows[_MOST_ROWS:])
-        self.result["method"] = "bands"
-        self.result["outcome"] = "changed" if causes or allowed else "unchanged"
-        self.result["layer"] = next((cause.layer for cause in (*causes, *allowed)), None)
+
+    def _conclude(self, judgement: Judgement, verdict: Verdict) -> Verdict:
+        self.comparison, causes, allowed = judgement.comparison, judgement.causes, judgement.allowed
+        near, unseen = judgement.approximations, "" if causes else judgement.unjudged
+        status, message = self._summary(judgement)
+        self.result = result = self._result(status, message)
+        rows, first = rows_of(causes), next(iter((*causes, *allowed, *near)), None)
+        result["changes"] = [list(row) for row in rows[:_MOST_ROWS]]
+        result["changes_left_out"] = len(rows[_MOST_ROWS:])
+        result["method"] = judgement.method
+        result["outcome"] = (
+            "changed" if causes or allowed else "approximated" if near else "unchanged"
+        )
+        if first:
+            result["layer"], result["distance"] = first.layer, first.evidence.get("distance")
+        result["renamed"] = sum(
+            layer.name not in {one.name for one in olds}
+            for olds, news in self.comparison.alignment.layers
+            for layer in news
+        )
         found = findings_of(causes, self._record, self._style)
         notes = waiver_notes(allowed, self._waivers)
+        notes += (
+            replace(one.finding(), level="note", message=f"approximated: {one.message}")
+            for one in near
+        )
         if found and self._baseline.accepted:
-            self.result["status"], self.result["message"] = "accepted", self._baseline.accepted
-            self.result["accepted"] = list(map(headline, found))
+            result["status"], result["message"] = "accepted", self._baseline.accepted
+            result["accepted"] = list(map(headline, found))
             notes, found = [*(replace(one, level="note") for one in found), *notes], []
         findings = (*verdict.findings, *found)
         return replace(
@@ -224,12 +239,59 @@ class Gate:
             skipped={**verdict.skipped, "drift": unseen} if unseen else verdict.skipped,
         )
 
+    def _summary(self, judgement: Judgement) -> tuple[str, str]:
+        status, old, advice = "passed", judgement.comparison.old, ""
+        if old.values is None and judgement.comparison.new.has_values:
+            advice = f" The baseline has version 1. To compare by value, run {ACCEPT}"
+        elif old.values and not old.has_values:
+            advice = f" It is not compared by value, as {old.values.missing}."
+        if judgement.causes:
+            status, message = "failed", "The model differs from its baseline"
+        elif judgement.allowed:
+            message = "What differs from the baseline is allowed"
+        elif judgement.unjudged and judgement.method == "bands":
+            status, message = (
+                PARTLY_COMPARED,
+                f"The structure is the baseline's, but {judgement.unjudged}",
+            )
+        elif judgement.unjudged:
+            status, message = (
+                PARTLY_COMPARED,
+                f"No value differs. Not checked: {judgement.unjudged}",
+            )
+        elif judgement.approximations:
+            layer = judgement.approximations[0].layer or "its own forward"
+            message = f"The model approximates its baseline, in {layer}"
+        elif judgement.method == "values":
+            message = "The model matches its baseline"
+        else:
+            message = "The model is within the bands of its baseline"
+        return status, f"{message} ({self._effort()}).{advice}"
+
     def _repeats(self, old: Profile) -> bool:
+        """Whether the file can stay. If not, this also finds what an update accepts."""
         __tracebackhide__ = True
         new = self._profile(old.seed or 0)
-        if obstacle(old, new) or old.outline() != new.outline():
+        if obstacle(old, new):
             return False
-        return Comparison(old, new).repeats()
+        if not old.has_values:
+            is_upgrade = old.values is None and new.has_values
+            return (
+                not is_upgrade and old.outline() == new.outline() and Comparison(old, new).repeats()
+            )
+        by_value = self._by_value(old, new, ())
+        judgement = by_value.judge()
+        causes = (*judgement.causes, *judgement.approximations)
+        self._accepted = [headline(cause.finding()) for cause in causes]
+        # No file could repeat weights or data that were drawn outside the run.
+        is_by_luck = not self._record.header.run.reinitialised or (
+            judgement.method == "bands"
+            and old.values
+            and new.values
+            and old.values.outside != new.values.outside
+        )
+        is_whole = by_value.has_same_start and judgement.method == "values"
+        return not causes and old.outline() == new.outline() and bool(is_whole or is_by_luck)
 
     def _differs_only_by_luck(self, old: Profile, new: Profile) -> bool:
         """No file could be repeated by a model with randomness that the seed does not reach."""
@@ -237,26 +299,41 @@ class Gate:
         if obstacle(old, new) or sorted(map(str, old.outline())) != sorted(map(str, new.outline())):
             return False
         comparison = Comparison(old, new)
-        if comparison.moved:
+        if comparison.moved or old.has_values:
             return False
         if comparison.unseeded:
             return True
-        return not Comparison(new, self._rerun(self._options.seed)).repeats()
+        return not Comparison(new, self._banded(self._options.seed)).repeats()
 
     def _profile(self, seed: int) -> Profile:
         __tracebackhide__ = True
-        if seed != self._options.seed:
-            return self._rerun(seed)
-        return replace(profile_of(self._record), seed=seed)
+        record = self._record if seed == self._options.seed else self._rerun(seed, Plan())
+        profile, run = replace(profile_of(record), seed=seed), record.header.run
+        if self._options.train is not None and not run.reinitialised:
+            profile.values = Values(missing="each run trains the same instance further")
+        elif profile.values is None:
+            is_torch = run.backend == "torch"
+            profile.values = Values(
+                missing="no call of it was seen" if is_torch else f"it is a {run.backend} model"
+            )
+        profile.values.outside = self._outside
+        return profile
 
-    def _rerun(self, seed: int, callbacks: Callbacks | None = None) -> Profile:
+    def _banded(self, seed: int) -> Profile:
+        __tracebackhide__ = True
+        return replace(profile_of(self._rerun(seed, None)), seed=seed)
+
+    def _values(self, seed: int, plan: Plan) -> Values:
+        __tracebackhide__ = True
+        return values_of(self._rerun(seed, plan)) or Values()
+
+    def _rerun(self, seed: int, plan: Plan | None) -> Record:
         __tracebackhide__ = True
         self._runs += 1
         self._on_rerun(seed)
-        options = replace(self._options, seed=seed)
+        options = replace(self._options, seed=seed, sketching=plan)
         try:
-            record = repeat(options, self._run_context, callbacks or Callbacks())
-            return replace(profile_of(record), seed=seed)
+            return repeat(options, self._run_context, Callbacks())
         except Exception as error:
             note = f"Raised in the gate's run under seed {seed}. Try --modelhealth-seed={seed}."
             add_note(error, note)
@@ -290,34 +367,15 @@ def _rank(finding: Finding) -> int:
     return ranks.get(finding.kind, 3 if finding.kind in _SYMPTOMS_OF_DRIFT else 1)
 
 
-def _changes(old: Profile, new: Profile) -> list[str]:
-    """All that the gate would have failed or allowed."""
-    comparison, reason = Comparison(old, new), obstacle(old, new)
-    causes = (judge_structure if reason else judge)(comparison).causes
-    return [*filter(None, [reason]), *(headline(cause.finding()) for cause in causes)]
+def sketching(options: Options) -> Options:
+    """The options of a gated test's own run."""
+    return replace(options, sketching=Plan())
 
 
-class _OldInitialisation(Callbacks):
-    """Gives parameters the size that they had in the baseline, where that size says enough."""
-
-    def __init__(self, causes: Sequence[Cause], differs_only_in_scale: bool) -> None:
-        self._shifts = [cause.shift for cause in causes if cause.shift]
-        self._differs_only_in_scale = differs_only_in_scale
-
-    def run_start(self, model: Any, options: Options) -> None:
-        parameters = dict(model.named_parameters(remove_duplicate=False))
-        for shift in self._shifts:
-            tensor = parameters.get(shift.subject)
-            if not (tensor is None or torch.nn.parameter.is_lazy(tensor)):
-                self._restore(tensor.data, shift)
-
-    def _restore(self, tensor: torch.Tensor, shift: Shift) -> None:
-        before, after = values_of(shift)
-        if tensor.numel() != shift.size:  # it was split or fused
-            return
-        if not before:
-            tensor.zero_()
-        elif after and (self._differs_only_in_scale or tensor.squeeze().ndim > 1):
-            tensor.mul_(before / after)
-        elif shift.before.spread * math.sqrt(shift.size) > _SPREAD_OF_NOISE:
-            tensor.normal_(std=before)
+def _drawn_outside() -> int:
+    """A checksum of the global generators, if anything outside a run has drawn from them."""
+    fresh = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+    states = [] if torch.equal(fresh, torch.get_rng_state()) else [torch.initial_seed()]
+    state: Any = np.random.get_state()
+    states += [int(state[1][1])] * (state[2] < len(state[1]) - 1)
+    return zlib.crc32(repr(states).encode()) if states else 0

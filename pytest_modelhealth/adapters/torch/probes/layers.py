@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,9 +21,15 @@ from pytest_modelhealth.compare.traces import Array, Event, Sketch, Trace
 class LayerTracer:
     """Notes the calls that `stack` hears inside its `with` block. `keep` may be `sketch`."""
 
-    def __init__(self, stack: Stack, keep: Callable[[Array], Array | Sketch] = lambda x: x) -> None:
+    def __init__(
+        self,
+        stack: Stack,
+        keep: Callable[[Array], Array | Sketch] = lambda array: array,
+        *,
+        backflow: bool = False,  # also the gradient that reaches each of the user's own layers
+    ) -> None:
         self.trace = Trace([])
-        self._stack, self._keep = stack, keep
+        self._stack, self._keep, self._backflow = stack, keep, backflow
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def __enter__(self) -> LayerTracer:
@@ -66,7 +73,11 @@ class LayerTracer:
 
     def _leave(self, frame: Frame, output: Any) -> None:
         location = frame.layer.node.definition or self._stack.location()
-        self.note("output", frame.layer.name, next(iter(values_in(output)), None), location)
+        name, first = frame.layer.name, next(iter(values_in(output)), None)
+        is_wanted = self._backflow and not frame.layer.is_stock and not self._counts[name, "output"]
+        if is_wanted and first is not None and first.grad_fn is not None:
+            first.register_hook(partial(self.note, "backflow", name))
+        self.note("output", name, first, location)
 
 
 def values_in(value: Any) -> list[Tensor]:
@@ -78,8 +89,8 @@ def values_in(value: Any) -> list[Tensor]:
 def pushed(output: Any) -> Tensor:
     """A stand-in for a loss, which sends a fixed random gradient into each output."""
     total = torch.zeros(())
-    for index, tensor in enumerate(one for one in values_in(output) if one.requires_grad):
-        push = torch.from_numpy(noise(f"push {index}", tensor.numel())).to(tensor.device)
+    for tensor in (one for one in values_in(output) if one.requires_grad):
+        push = torch.from_numpy(noise("push", tensor.numel())).to(tensor.device)
         total = total + (tensor.flatten() * push).real.sum()
     return total
 
