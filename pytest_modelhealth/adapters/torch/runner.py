@@ -25,6 +25,7 @@ from pytest_modelhealth.adapters.torch.parity.comparisons import make_comparison
 from pytest_modelhealth.adapters.torch.parity.copies import call_model
 from pytest_modelhealth.adapters.torch.probes.prober import Prober
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Replay, Subject
+from pytest_modelhealth.adapters.torch.probes.values import following
 from pytest_modelhealth.adapters.torch.state import ModelState, tensors_of
 from pytest_modelhealth.adapters.torch.trees import copied
 from pytest_modelhealth.dump.facts import Definitions, LargeInputs, write_facts
@@ -157,7 +158,8 @@ class Runner:
     def train(self) -> None:
         __tracebackhide__ = True
         hook = self._job.hook
-        with self.recorder.listening():
+        sketching = following(self.recorder.layout, self._optimizer, self._options.sketching)
+        with self.recorder.listening(), sketching as step_done:
             for step in range(self._options.steps):
                 hook.step_start(self._model, step)
                 try:
@@ -168,6 +170,7 @@ class Runner:
                         self.recorder.discard_step()
                         break
                     raise
+                step_done(loss)
                 hook.step_end(self._model, step, loss)
         self._clear_gradients()
         self.recorder.weights.release()
