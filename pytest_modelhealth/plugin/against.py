@@ -234,7 +234,8 @@ class Against:
             return self._scratch
         places = [config.rootpath, config.inipath, config.invocation_params.dir]
         settings = [*self._settings(), self._shared["options"], *places]
-        name = self._checkout.fingerprint(settings, flags.reports(config))
+        folders = filter(None, (flags.folder(config, one) for one in ("dump", "tensorboard")))
+        name = self._checkout.fingerprint(settings, [*flags.reports(config), *folders])
         parent = config.cache.mkdir("modelhealth")
         for old in sorted(parent.iterdir(), key=os.path.getmtime)[:-_CACHED_RUNS]:
             shutil.rmtree(old, ignore_errors=True)

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -18,7 +19,10 @@ from pytest_modelhealth.report.html import html_report
 from pytest_modelhealth.report.json_report import json_report
 from pytest_modelhealth.report.markdown import markdown_report
 from pytest_modelhealth.report.plot_data import plot_data
+from pytest_modelhealth.report.summary import comparison_of, summary_lines
+from pytest_modelhealth.report.text import Style
 from tests.support.gated import Project
+from tests.support.paths import ROOT
 
 ODD = "<img src=x>|`a`[b](c)**d**@e&amp;,%0A"
 
@@ -133,6 +137,69 @@ def test_json_is_strict():
     report = json.loads(json_report([entry_of(2)]), parse_constant=pytest.fail)
     assert report["version"] == 1
     assert report["tests"][0]["findings"][0]["evidence"] == {"norm": "nan"}
+
+
+def keys_of(value, prefix=""):
+    """The path of each key, but for those of maps whose keys are data."""
+    if isinstance(value, list):
+        return {key for one in value for key in keys_of(one, prefix)}
+    if not isinstance(value, dict) or prefix.endswith(("skipped", "evidence", "inferred")):
+        return {(prefix, type(value))} if value is not None else set()
+    return {key for name, one in value.items() for key in keys_of(one, f"{prefix}.{name}")}
+
+
+def test_json_keeps_every_key_and_type_of_the_released_report(project):
+    project.update()
+    project.edit("cut", "frozen", "residual")
+    project.gate()
+    today = keys_of(json.loads((project.path / "report.json").read_text()))
+    error = Entry("test_it.py::test_skipped", "skipped", error="later")
+    today |= keys_of(json.loads(json_report([error, entry_of(2)])))
+    released = keys_of(json.loads((ROOT / "tests/samples/report-v1.json").read_text()))
+    flat = [
+        {(key.replace(".symptoms", "").replace(".notes", ".findings"), kind) for key, kind in keys}
+        for keys in (released, today)
+    ]
+    assert flat[0] <= flat[1]
+
+
+def test_annotations_beyond_the_tenth_are_folded_into_it(tmp_path):
+    one = entry_of(2)
+    one.result["findings"] *= 3
+    entries = [replace(one, nodeid=f"test_{index}") for index in range(6)]
+    commands = error_commands(entries, tmp_path, tmp_path)
+    assert len(commands) == 10 and "title=9 more failures" in commands[-1]
+    assert [command[-1] for command in commands[:6]] == list("012345")
+    assert commands[-1].count(": nonfinite in layer1") == 9
+    assert "more failures" not in str(error_commands(entries[:3], tmp_path, tmp_path))
+
+
+def test_what_several_models_skip_for_one_reason_is_said_once():
+    one = entry_of(2)
+    one.result["skipped"] = {"causal-leak": "no sequence", "padding-leak": "no sequence"}
+    said = "Not checked in 5 models: causal-leak, padding-leak: no sequence"
+    tests = {f"test_{index}": ("passed", one.result) for index in range(5)}
+    for text in ("\n".join(summary_lines(tests, [], Style())), markdown_report([one] * 5)):
+        assert said in text and text.count("no sequence") == 1
+
+
+@pytest.mark.parametrize(
+    ("fields", "line"),
+    [
+        ({}, "unchanged, by value"),
+        ({"method": "bands", "renamed": 3}, "unchanged, 3 layers renamed, by bands only"),
+        (
+            {"outcome": "approximated", "layer": "act", "distance": 1.6e-4},
+            "approximated in act (1.6e-04), by value",
+        ),
+        ({"outcome": "changed", "layer": "a", "status": "failed"}, "changed from a on, by value"),
+        ({"outcome": "changed", "status": "accepted"}, "changed, accepted, by value"),
+        ({"outcome": "", "status": "new"}, "new"),
+    ],
+)
+def test_one_line_says_what_became_of_a_model_and_how_it_was_compared(fields, line):
+    gate = {"status": "passed", "outcome": "unchanged", "method": "values", "layer": None}
+    assert comparison_of({**gate, "renamed": 0, **fields}) == line
 
 
 def test_markdown_fits_in_a_comment_and_says_what_it_left_out():

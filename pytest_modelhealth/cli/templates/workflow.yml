@@ -1,7 +1,6 @@
 name: Model health
 
 on:
-  push:
   pull_request:
 
 permissions:
@@ -13,14 +12,16 @@ jobs:
     timeout-minutes: 20
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the models also run at the merge base
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
       - name: Install
         run: |
           if [ -f requirements.txt ]; then python -m pip install -r requirements.txt; fi
-          if [ -f setup.py ] || grep -qs '^\[project\]' pyproject.toml; then python -m pip install -e .; fi
+          # INSTALL
           # pytest-modelhealth is not on PyPI, so it is never installed by its name alone.
           python -c "import pytest_modelhealth" || { echo "Add 'pytest-modelhealth @ git+URL' to requirements.txt."; exit 1; }
       - name: Check the models
-        run: python -m pytest --modelhealth -m model_health
+        run: python -m pytest --modelhealth -m model_health --modelhealth-against="origin/$GITHUB_BASE_REF"

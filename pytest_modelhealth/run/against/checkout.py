@@ -18,7 +18,7 @@ from pathlib import Path
 
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.run.against import git, startup
-from pytest_modelhealth.run.sandbox.lifetime import watchdog, clean_up
+from pytest_modelhealth.run.sandbox.lifetime import clean_up, watchdog
 from pytest_modelhealth.run.sandbox.processes import end_processes, note_group
 
 # What git lacks is copied up to this size, so that the base cannot write to it. The rest is linked.
@@ -50,14 +50,14 @@ class Checkout:
         return Path(startup.redirected(str(path), self._redirects))
 
     def fingerprint(self, settings: object, outputs: Collection[Path]) -> str:
-        """Of all that a run here depends on. `outputs` are files that it does not depend on."""
+        """Of all that a run here depends on. `outputs` are files and folders that it writes."""
         packages = sorted({one.name for entry in sys.path for one in Path(entry).glob("*-info")})
         files = [
             (str(file), (status := file.lstat()).st_size, status.st_mtime_ns)
             for entry in self._borrowed
             if not entry.name.startswith(".") and not (entry / "pyvenv.cfg").exists()
             for file in _first_files(entry)
-            if file.suffix not in _OUTPUTS and file not in outputs
+            if file.suffix not in _OUTPUTS and not any(map(file.is_relative_to, outputs))
         ]
         copies = sorted(self._installed_copies)
         text = repr([sys.version, packages, files, copies, self._variables(), settings])
