@@ -39,6 +39,7 @@ _EXCUSES = {
     "warm-up": "it has not moved yet, while the learning rate warms up",
     "unknown schedule": "it has not moved, as the learning rate is 0 so far",
     "rounded vector": "its update is below the spacing of its dtype, so it has not moved",
+    "remainder": "it has not moved yet, while the optimizer adds up what rounding takes off",
     "faint": "its gradient is still too small to move it",
 }
 # Of the largest gradient: under this, a layer is starting quietly, or its gradient vanishes.
@@ -52,6 +53,14 @@ class ZeroRate(Fact):
 
     table = "zero_rate"
     rises: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptRemainder(Fact):
+    """An optimizer with master copies or Kahan sums, so that small updates are not lost."""
+
+    table = "remainders"
+    optimizer: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,6 +166,8 @@ class _Causes:
         if len(rates) == 1 and self._run.info.scheduled:
             return "warm-up"
         if one.dtype in ("float16", "bfloat16"):
+            if KeptRemainder(optimizer=one.optimizer) in self._run.facts(KeptRemainder):
+                return "remainder"
             is_stuck = not self._run.info.default_optimizer  # our rate proves nothing of theirs
         else:
             is_stuck = len(one.shape) > 1 and self._is_random(one)

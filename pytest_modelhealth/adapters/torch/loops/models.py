@@ -146,6 +146,7 @@ class Models:
     def assign(self) -> None:
         """Say which optimizers each model has, so that none is thought to have no optimizer."""
         for one in self.recorded:
+            self._optimizers.find_masters(one.layout.model, self._parameter_ids)
             one.holders = self._optimizers.holding(one.parameter_ids())
             waiting = set().union(*(holder.held for holder in one.holders))
             for weight in one.layout.weights.values():
@@ -158,6 +159,9 @@ class Models:
             return
         if self._optimizers.alive():
             self.unoptimized.see(called, self._examined, self._here)
+
+    def _parameter_ids(self) -> set[int]:
+        return set().union(*(one.parameter_ids() for one in self.recorded))
 
     def _here(self) -> str | None:
         header = self._open_record().header if self.recorded else Header()
@@ -199,6 +203,7 @@ class Models:
         if called is None:
             in_use = set().union(*(one.held for one in infos if one.is_ours)) - self._set_aside
         else:
+            self._optimizers.find_masters(called, self._parameter_ids)
             in_use = set().union(*(one.held for one in infos)) & parameter_ids(called)
         if in_use <= self._examined:
             return {}

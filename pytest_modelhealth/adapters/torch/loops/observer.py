@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from pkgutil import iter_modules
@@ -18,6 +18,7 @@ from pytest_modelhealth.adapters.torch.loops import observers
 from pytest_modelhealth.adapters.torch.loops.optimizers import Optimizers
 from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
+from pytest_modelhealth.checks.mistakes import Mistake
 from pytest_modelhealth.spec.options import Options
 
 if TYPE_CHECKING:
@@ -42,15 +43,18 @@ class Loop:
     models: list[RecordedModel]
     options: Options
     optimizers: Optimizers
+    here: Callable[[], str | None]  # the user's line that is running
     scaler: Callable[[], torch.amp.GradScaler | None]  # that of the latest backward pass
+    step: Callable[[], int]  # of the latest recorded update
+    is_cut_short: Callable[[], bool]  # whether we are stopping the program
+
+    @property
+    def is_recording(self) -> bool:
+        return any(one.is_listening for one in self.models)
 
     @property
     def log(self) -> Subject:
         return self.models[0].subject
-
-    def here(self) -> str | None:
-        """The user's line that is running."""
-        return self.models[0].layout.locator.here()
 
 
 class Observer:
@@ -60,6 +64,24 @@ class Observer:
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
+        self.window = ExitStack()  # for a function mode: it is closed when the recording pauses
+        self.reported: set[tuple[str, str]] = set()
+
+    def report(
+        self, what: str, location: str | None, layer: str = "optimizer", **numbers: float
+    ) -> None:
+        """Only the first of each sort in a layer is kept."""
+        if (what, layer) not in self.reported:
+            self.reported.add((what, layer))
+            step = self.loop.step()
+            mistake = Mistake(what=what, layer=layer, step=step, location=location, numbers=numbers)
+            self.loop.log.note(Mistake, [mistake])
+
+    def guarded(self, look: Callable[..., None], *args: Any) -> None:
+        """For what a patch or a mode sees, outside the events."""
+        if self.loop.is_recording:
+            with unobserved(), self.loop.log.measuring(*self.kinds):
+                look(*args)
 
     def patches(self) -> Iterable[AbstractContextManager[Any]]:
         """Its own, for the whole session. They are taken off while compiled code runs."""
@@ -99,8 +121,12 @@ class Observers:
         return (patch for one in self._all for patch in one.patches())
 
     def tell(self, event: Event) -> None:
-        if any(one.is_listening for one in self._loop.models):
+        if self._loop.is_recording:
             self._each(event)
+
+    def pause(self) -> None:
+        for one in self._all:
+            one.window.close()
 
     def finish(self) -> None:
         self._each(lambda one: one.finish())

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from pytest_modelhealth.adapters.tensors.unpacking import PLAIN, is_strided, local
+from pytest_modelhealth.adapters.torch.masters import HALF, MasterCopies
 from pytest_modelhealth.adapters.torch.modes import unobserved
 
 
@@ -30,11 +31,27 @@ class OptimizerInfo:
     steps: int = 0
     stepped: set[int] = field(default_factory=set)  # what it held at its first step
     is_wrapped: bool = False
+    location: str | None = None  # where it was built
+    masters: MasterCopies = field(default_factory=MasterCopies)
+
+    def tensors(self) -> list[Tensor]:
+        groups = getattr(self.optimizer(), "param_groups", ())
+        return [tensor for group in groups for tensor in group["params"]]
 
     def in_order(self) -> list[int]:
-        """The ids of its parameters."""
-        groups = getattr(self.optimizer(), "param_groups", ())
-        return [id(tensor) for group in groups for tensor in group["params"]]
+        """The ids of the parameters that it trains."""
+        return list(map(id, self._trained(self.tensors())))
+
+    def as_the_model_sees_it(self, optimizer: Optimizer) -> Optimizer:
+        """With the model's weights in place of their master copies."""
+        if not self.masters.weights:
+            return optimizer
+        groups = [one | {"params": self._trained(one["params"])} for one in optimizer.param_groups]
+        return _Joint(groups)
+
+    def _trained(self, tensors: list[Tensor]) -> list[Tensor]:
+        weights = self.masters.weights
+        return [w for one in tensors for w in weights.get(id(one), [one])] if weights else tensors
 
     @property
     def held(self) -> set[int]:
@@ -114,6 +131,15 @@ class Optimizers:
         with unobserved():
             return [one for one in map(StepDetector, outer) if one.parameters]
 
+    def find_masters(self, module: nn.Module, recorded: Callable[[], set[int]]) -> None:
+        """A parameter of a recorded model is no master, though a copy of it has been cast."""
+        new = [info for info in self.alive() if not info.stepped]
+        if halves := [one for one in module.parameters() if one.dtype in HALF] if new else []:
+            held, known = {id(one) for info in self.alive() for one in info.tensors()}, recorded()
+            for info in new:
+                masters = [one for one in info.tensors() if id(one) not in known]
+                info.masters.match(masters, (one for one in halves if id(one) not in held))
+
     def ever_held(self) -> set[int]:
         return set().union(
             *(one.stepped for one in self._stepped), *(one.held for one in self.alive())
@@ -136,8 +162,8 @@ class Optimizers:
 
 
 class _Joint(Optimizer):
-    def __init__(self) -> None:
-        self.param_groups, self.state = [], defaultdict(dict)
+    def __init__(self, groups: Iterable[dict[str, Any]] = ()) -> None:
+        self.param_groups, self.state = list(groups), defaultdict(dict)
 
 
 class StepDetector:
@@ -148,7 +174,7 @@ class StepDetector:
         self.parameters = [one for one in parameters_of(optimizer) if one.grad is not None]
         self._versions = [one._version for one in self.parameters]
         # A write through `.data`, or by a fused kernel, leaves the version as it was.
-        self._samples = [_sample(one).clone() for one in self._ends]
+        self._samples = [sample(one).clone() for one in self._ends]
 
     @property
     def _ends(self) -> list[Tensor]:
@@ -157,13 +183,13 @@ class StepDetector:
     def has_stepped(self) -> bool:
         with unobserved():
             versions = zip(self.parameters, self._versions, strict=True)
-            samples = zip(map(_sample, self._ends), self._samples, strict=True)
+            samples = zip(map(sample, self._ends), self._samples, strict=True)
             return all(one._version != version for one, version in versions) or not all(
                 torch.allclose(now, before, 0, 0, equal_nan=True) for now, before in samples
             )
 
 
-def _sample(parameter: Tensor) -> Tensor:
+def sample(parameter: Tensor) -> Tensor:
     return local(parameter.detach()).flatten()[:4096]
 
 
@@ -230,7 +256,7 @@ class StaleGradients:
         if index in self._watched and index in self._added_to:
             self.places.setdefault(index, here())
         elif index not in self._cleared:
-            parameter = next(filter(_has_values, parameters_of(optimizer)), None)
+            parameter = next(filter(has_gradient, parameters_of(optimizer)), None)
             if parameter is not None:
                 self._watched[index] = parameter, ref(parameter.grad)
 
@@ -240,13 +266,13 @@ class StaleGradients:
 
     def _forget_cleared(self) -> None:
         for index, (parameter, gradient) in list(self._watched.items()):
-            if parameter.grad is not gradient() or not _has_values(parameter):
+            if parameter.grad is not gradient() or not has_gradient(parameter):
                 del self._watched[index]
                 self.places.pop(index, None)
                 self._cleared.add(index)
 
 
-def _has_values(parameter: Tensor) -> bool:
+def has_gradient(parameter: Tensor) -> bool:
     gradient = parameter.grad
     if gradient is None or type(gradient) not in PLAIN or not is_strided(gradient):
         return False

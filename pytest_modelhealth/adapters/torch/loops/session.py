@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 
 from pytest_modelhealth.adapters.job import Callbacks
 from pytest_modelhealth.adapters.listeners import Call
+from pytest_modelhealth.adapters.locations import Locator
 from pytest_modelhealth.adapters.tensors.sharding import local_loss
 from pytest_modelhealth.adapters.tensors.unpacking import local
 from pytest_modelhealth.adapters.torch.capture.recorder import may_retry
@@ -37,7 +38,7 @@ from pytest_modelhealth.adapters.torch.modes import drop_closed_modes, unobserve
 from pytest_modelhealth.checks.kinds.exploding import StaleGradient
 from pytest_modelhealth.checks.kinds.not_updated import UnoptimizedModule
 from pytest_modelhealth.dump.facts import EmptyStep, Unstepped
-from pytest_modelhealth.dump.records import Record
+from pytest_modelhealth.dump.records import Header, Record
 from pytest_modelhealth.spec.options import Options, Steps
 
 MAX_OPTIMIZER_LAG = 25  # how many steps of one optimizer to wait for each step of another
@@ -97,7 +98,17 @@ class Session:
         self.models = Models(
             options, self.optimizers, root, self.record, self._before_pass, self._observe
         )
-        loop = Loop(self.models.recorded, options, self.optimizers, lambda: self.loss_sum.scaler)
+        self._lines = Header()  # the source of lines that were seen before the record was opened
+        self._locator = Locator(root, self._lines)
+        loop = Loop(
+            self.models.recorded,
+            options,
+            self.optimizers,
+            here=self._locator.here,
+            scaler=lambda: self.loss_sum.scaler,
+            step=lambda: self._step,
+            is_cut_short=lambda: self._is_in_event,
+        )
         self._observers = Observers(loop)
         self.lead = 0  # the most steps that any optimizer has made
         self.overflows = 0
@@ -108,6 +119,7 @@ class Session:
         self._is_in_event = False  # so a `finish` now cuts the program short
         self._rates: list[float] = []  # of the first optimizer's first steps
         self._updating: list[RecordedModel] = []
+        self._step = 0  # of the latest update
         self._has_trained = False  # a backward pass has run
         self._optimizer_is_new = False
         self._step_has_begun = False
@@ -134,6 +146,7 @@ class Session:
             self._unpatch()
         if self.models.recorded:
             self._observers.finish()
+            self.record().header.sources.update(self._lines.sources)
         predictions = []
         for one in self.models.recorded:
             one.recorder.weights.release()
@@ -164,7 +177,7 @@ class Session:
         )
 
     def optimizer_made(self, optimizer: Optimizer) -> None:
-        self.optimizers.info(optimizer)
+        self.optimizers.info(optimizer).location = self._locator.here()
         self._optimizer_is_new = True
         self._arm()
 
@@ -215,11 +228,13 @@ class Session:
             self._refresh()
             self._arm()
         self._updating = self._updated_by(info)
+        self._step = info.steps if info.steps in self._steps else self._step
         self._observe(lambda one: one.before_update(optimizer))
         if self._updating and info.steps in self._steps:
             self._has_trained = True
             run = self.record().header.run
             run.scheduled |= any("initial_lr" in group for group in optimizer.param_groups)
+            optimizer = info.as_the_model_sees_it(optimizer)
             for one in self._updating:
                 one.before_update(optimizer, self.optimizers.number(info))
             if run.checks != []:
@@ -255,7 +270,8 @@ class Session:
                     one.discard()
                 continue
             index = self.optimizers.number(info)
-            chunk = one.after_update(index, step, self.loss_sum.loss, self.loss_sum.scale)
+            with info.masters.copied_back(info.tensors()):
+                chunk = one.after_update(index, step, self.loss_sum.loss, self.loss_sum.scale)
             if not index and step == len(self._rates) < 3:
                 self._rates.append(max(chunk.rates, default=0.0))
             self._callbacks.step_end(one.layout.model, step, chunk.loss)
@@ -277,6 +293,7 @@ class Session:
             stack.callback(self._noting.close)
             stack.callback(self._hooks.remove)
             stack.callback(self._search, False)
+            stack.callback(self._observers.pause)
             for one in self.models.recorded:
                 stack.callback(one.listen, False)
 
@@ -299,6 +316,8 @@ class Session:
         for one in recorded:
             one.listen(not is_complete and any(s in self._steps for s in self._next_steps(one)))
         is_listening = any(one.is_listening for one in recorded)
+        if not is_listening:
+            self._observers.pause()
         may_find = not recorded or self._optimizer_is_new
         self._search(may_find or (is_listening and self._options.model is None))
 

@@ -1,4 +1,4 @@
-"""Whether a learning rate that has been 0 so far is ever going to rise."""
+"""Where a schedule is going, such as whether a rate that has been 0 so far will ever rise."""
 
 from __future__ import annotations
 
@@ -30,15 +30,26 @@ def look_ahead(parameters: Collection[int]) -> Iterator[ZeroRate]:
 def _rises(scheduler: Any) -> bool:
     if isinstance(scheduler, ReduceLROnPlateau):
         return False
-    groups = [group | {"lr": float(group["lr"])} for group in scheduler.optimizer.param_groups]
-    scheduler = _copied(scheduler, SimpleNamespace(param_groups=groups, step=None))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for _ in range(STEPS_AHEAD):
-            if any(group["lr"] for group in groups):
-                return True
-            scheduler.step()
-    return False
+    return any(rates_ahead(detached(scheduler), STEPS_AHEAD))
+
+
+def detached(scheduler: Any) -> Any:
+    """A copy that drives no real optimizer, and keeps none alive."""
+    groups = scheduler.optimizer.param_groups
+    groups = [group | {"lr": float(group["lr"]), "params": []} for group in groups]
+    return _copied(scheduler, SimpleNamespace(param_groups=groups, step=None))
+
+
+def rates_ahead(scheduler: Any, steps: int) -> Iterator[float]:
+    """The largest rate now and after each further step, as far as the schedule is defined."""
+    for _ in range(steps + 1):
+        yield max(float(group["lr"]) for group in scheduler.optimizer.param_groups)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                scheduler.step()
+        except (ArithmeticError, LookupError, ValueError):
+            return
 
 
 def _copied(scheduler: Any, optimizer: SimpleNamespace) -> Any:

@@ -27,9 +27,11 @@ from pytest_modelhealth.adapters.torch.probes.calls import (
 from pytest_modelhealth.adapters.torch.probes.flow import Cut, Flow
 from pytest_modelhealth.adapters.torch.probes.losses import Losses
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
+from pytest_modelhealth.adapters.torch.probes.terms import Terms
 from pytest_modelhealth.adapters.torch.probes.units import Sums, UnitWatcher
 from pytest_modelhealth.adapters.torch.trees import tensors_in
 from pytest_modelhealth.checks.kinds.collapsed_output import SUMS
+from pytest_modelhealth.checks.kinds.detached_loss import DetachedTerm
 from pytest_modelhealth.checks.kinds.no_gradient import Choice
 from pytest_modelhealth.checks.kinds.unregistered import UnregisteredTensor
 from pytest_modelhealth.dump.names import join
@@ -149,6 +151,7 @@ class Watcher:
         self.units = UnitWatcher(stack, self.flow)
         self.losses = Losses(stack, self.flow)
         self.unregistered = UnregisteredTensors(stack, self.flow)
+        self.terms = Terms(stack, self.flow)
         self.choices = Choices()
         self.sums = Sums()
         self.on_call: list[Callable[[Op], None]] = []
@@ -174,6 +177,7 @@ class Watcher:
         with unobserved():
             self.cuts_in_loss |= self.flow.tag(loss).cuts
             self.loss_roots.append(graph_root(loss))
+            self._subject.note(DetachedTerm, self.terms.behind(loss))
 
     def _leave(self, frame: Frame, output: Any) -> None:
         if not may_take_fast_path(frame.layer.module):
@@ -203,9 +207,11 @@ class Watcher:
             learned = [tensor for tensor in inputs if tensor.requires_grad]
             roots = [graph_root(tensor) for tensor in learned]
             call = self._before(op, inputs, learned)
+            self.terms.before(op, inputs)
         result = func(*op.args, **op.kwargs)
         with DisableTorchFunction():
             self.flow.after(op, inputs, roots, result, call.node if call else None)
+            self.terms.see(op, inputs, result)
             if op.name in SUMS and self._stack.frames and learned:
                 self.sums.see(inputs[0], result)
             elif op.name in CHOICES and self._stack.frames and inputs:
