@@ -101,3 +101,14 @@ def test_an_optimizer_that_keeps_the_remainder_loses_no_update(keeps):
             optimizer.step()
 
     assert {kind for kind, _ in named(examine(train=loop))} == (set() if keeps else {"not-updated"})
+
+
+def test_a_sparse_embedding_trains_under_the_default_optimizer():
+    def build():
+        return nn.Sequential(nn.EmbeddingBag(50, 16, sparse=True), nn.Linear(16, 4))
+
+    health = examine(
+        build, inputs=torch.randint(50, (32, 6)), targets=batch()[1], loss=F.cross_entropy
+    )
+    assert not health.findings
+    assert health.update_ratio("0") > 0

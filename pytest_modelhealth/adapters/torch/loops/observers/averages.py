@@ -164,5 +164,5 @@ def _memory(tensor: Tensor) -> object:
 
 
 def _is_copy(tensor: Tensor, weight: Tensor) -> bool:
-    is_apart = _memory(tensor) != _memory(weight)
+    is_apart = tensor.is_leaf and tensor.grad is None and _memory(tensor) != _memory(weight)
     return is_apart and sample(tensor).equal(sample(weight).to(tensor))
