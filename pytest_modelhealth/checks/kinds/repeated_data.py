@@ -38,6 +38,10 @@ _CAUSES = {
         "the DataLoader shuffles, but gives the order that it gave from step {earlier} on",
         "call sampler.set_epoch(epoch) before each epoch, and seed the loader's generator once.",
     ),
+    "shuffle": (
+        "the data is shuffled again, and comes in the order that it had from step {earlier} on",
+        "make the generator once, before the loop, or add the epoch to its seed.",
+    ),
     "restart": (
         "the DataLoader is started anew for each step, so each gets its first batch",
         "make the iterator once, before the loop.",
@@ -79,8 +83,8 @@ class RepeatedData(Check):
 
     def judge(self, run: Evidence) -> Iterator[Finding]:
         repeats = run.facts(Repeat)
-        if any(one.cause == "seed" for one in repeats):  # which the loader's own seed comes from
-            repeats = [one for one in repeats if one.cause not in ("order", "epochs")]
+        if any(one.cause == "seed" for one in repeats):  # the others follow from it
+            repeats = [one for one in repeats if one.cause not in ("order", "shuffle", "epochs")]
         for one in repeats:
             message, hint = _CAUSES[one.cause]
             message = message.format(by=one.by, earlier=one.earlier)

@@ -1,4 +1,4 @@
-"""Tells samples apart by a number each, from which their values cannot be read back."""
+"""What the observers of a loop's data share. A sample is known by one number, its fingerprint."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pytest_modelhealth.adapters.tensors.unpacking import has_values, is_strided, local
+from pytest_modelhealth.adapters.torch.loops.discovery import _program_frames
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, OuterCall
 from pytest_modelhealth.adapters.torch.trees import tensors_in
 
@@ -76,6 +77,15 @@ def digest(prints: Iterable[Tensor]) -> str:
 
 def digest_of(content: bytes) -> str:
     return blake2b(content, digest_size=8).hexdigest()
+
+
+def line_of(loop: Loop) -> str | None:
+    """A library's trainer or `set_seed` is not at fault, but the user's line that calls it."""
+    if not loop.models:
+        return None
+    places = ((frame.f_code.co_filename, frame.f_lineno) for frame in _program_frames())
+    own = next((place for place in places if "-packages" not in place[0]), None)
+    return loop.log.layout.locator._describe(*own) if own else loop.here()
 
 
 def stage_of(loop: Loop) -> object:

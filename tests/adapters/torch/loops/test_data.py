@@ -178,6 +178,30 @@ def a_loader_that_is_rebuilt_with_one_seed(bug):
     fit(batches)
 
 
+def by_hand(parts):
+    (x, y), model = table(), network()
+    optimizer = torch.optim.Adam(model.parameters())
+    for epoch in range(3):
+        for rows in parts(epoch):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+
+
+@fault("repeated-data", "shuffled again", "torch.randperm(128, generator")
+def a_private_generator_for_each_epoch(bug):
+    def parts(epoch):
+        generator = torch.Generator().manual_seed(0 if bug else epoch)
+        return torch.randperm(128, generator=generator).split(32)
+
+    by_hand(parts)
+
+
+@fault("repeated-data", "shuffled again", "default_rng(0 if")
+def a_numpy_generator_for_each_epoch(bug):
+    by_hand(lambda epoch: np.split(np.random.default_rng(0 if bug else epoch).permutation(128), 4))
+
+
 @fault("repeated-data", "its first batch", "next(iter(")
 def an_iterator_for_each_step(bug):
     loader = DataLoader(TensorDataset(*table()), 32, shuffle=not bug)
@@ -450,6 +474,18 @@ def a_fixed_order_that_is_not_sorted():
 
 
 @healthy()
+def one_shuffle_before_all_epochs():
+    order = torch.randperm(128)
+    by_hand(lambda _: order.split(32))
+
+
+@healthy()
+def a_curriculum_that_is_sorted_in_each_epoch():
+    difficulty = torch.randperm(128)
+    by_hand(lambda _: difficulty.argsort().split(32))
+
+
+@healthy()
 def a_look_at_the_first_batch():
     data = TensorDataset(*table())
     loader = DataLoader(data, 8, sampler=DistributedSampler(data, num_replicas=1, rank=0))
@@ -490,6 +526,7 @@ def a_validation_whose_workers_draw_alike():
     validation = DataLoader(Augmented(random.Random(0)), 64, num_workers=2)
 
     def batches(model):
+        next(iter(validation))
         for step in range(3):
             yield table(32, step + 2)
             evaluate(model, *(x for x, _ in validation))

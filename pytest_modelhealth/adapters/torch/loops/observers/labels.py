@@ -24,6 +24,7 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     batches_in,
     fingerprints,
     is_readable,
+    line_of,
 )
 from pytest_modelhealth.adapters.torch.loops.hooks import probing
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
@@ -111,7 +112,7 @@ class TokenLabels(Observer):
         for one in tensors_in([value for name, value in named if not LABELS.search(name)]):
             if not one.is_floating_point() and is_readable(one) and one.ndim == 2:
                 self._inputs.append((one, call))
-                self._location = self._location or self.loop.here()
+                self._location = self._location or line_of(self.loop)
         for slot, one in enumerate(tensors_in(output) if self._inputs else ()):
             if _is_scored(one) and one.ndim in (2, 3):
                 self._outputs.append(_Scores(call, slot, one))
@@ -214,7 +215,7 @@ class SampleLabels(Observer):
             return
         inputs = [one for one in inputs if len(one) == len(scores)]
         if inputs and inputs[0].is_floating_point() and scores.numel() <= 1 << 22:
-            self._location = self._location or self.loop.here()
+            self._location = self._location or line_of(self.loop)
             self._batch = _Batch(inputs, scores)
 
     def backward_done(self, roots: list[Tensor]) -> None:

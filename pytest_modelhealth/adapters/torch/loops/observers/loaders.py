@@ -18,7 +18,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, dataloader, get_worker_info
 
 from pytest_modelhealth.adapters.torch.loops.fetches import Fetch, watch
-from pytest_modelhealth.adapters.torch.loops.fingerprints import is_shuffled, stage_of, step_of
+from pytest_modelhealth.adapters.torch.loops.fingerprints import (
+    is_shuffled,
+    line_of,
+    stage_of,
+    step_of,
+)
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
 from pytest_modelhealth.adapters.torch.loops.patching import patched
 from pytest_modelhealth.checks.kinds import data_leak, lost_samples, repeated_data
@@ -36,7 +41,7 @@ _NOT_FORKED = "the DataLoader's workers were not forked, so what they do was not
 class _Epoch:
     loader: _Loader
     batches: int = 0
-    step: int | None = None  # the first that trained on it
+    steps: list[int] = field(default_factory=list)  # the first that came after one of its batches
     stage: object = None
     location: str | None = None
     fetches: list[Fetch] = field(default_factory=list)
@@ -65,7 +70,9 @@ class _Loader:
 
     @property
     def trained(self) -> list[_Epoch]:
-        return [one for one in self.epochs if one.step is not None]
+        """One batch before the training, as for a preview, does not make it a training loader."""
+        epochs = [one for one in self.epochs if one.steps]
+        return epochs if sum(len(one.steps) for one in epochs) > 1 else []
 
     def indices(self) -> set[int]:
         """The part of the whole dataset that it reads. Empty if it reads all."""
@@ -132,13 +139,13 @@ class Loaders(Observer):
         def hooked(iterator: Any) -> Any:
             __tracebackhide__ = True
             epoch = self._running.get(iterator)
-            if epoch is None or (epoch.step is not None and epoch.batches > 1):
+            if epoch is None or len(epoch.steps) > 1:
                 return take(iterator)
             self._feeding.pop(epoch.loader, None)  # if this is its end, it feeds nothing more
             batch = take(iterator)
             self._feeding[epoch.loader], epoch.stage = epoch, stage_of(self.loop)
             epoch.batches += 1
-            epoch.location = self.loop.here() if self.loop.models else None
+            epoch.location = line_of(self.loop)
             return batch
 
         return hooked
@@ -150,7 +157,7 @@ class Loaders(Observer):
     def backward_done(self, roots: list[Tensor]) -> None:
         while self._feeding:
             _, epoch = self._feeding.popitem()
-            epoch.step = step_of(self.loop) if epoch.step is None else epoch.step
+            epoch.steps.append(step_of(self.loop))
 
     def finish(self) -> None:
         if self._file is None:
@@ -175,33 +182,33 @@ class Loaders(Observer):
         found = (*map(self._workers_alike, epochs), *starmap(self._again, combinations(epochs, 2)))
         log.note(Repeat, {(one.cause, one.location): one for one in found[::-1] if one}.values())
 
-    def _line_of(self, function: object, epoch: _Epoch) -> str | None:
+    def _defined(self, function: object, epoch: _Epoch) -> str | None:
         return self.loop.models[0].layout.locator.of_function(function) or epoch.location
 
     def _lost(self, epoch: _Epoch) -> Iterator[OneSample]:
         sizes = [one.kept_one_of for one in epoch.fetches]
         if sizes and all(sizes):
-            location = self._line_of(epoch.loader.collate, epoch)
+            location = self._defined(epoch.loader.collate, epoch)
             yield OneSample(samples=sizes[0], by_collate=True, location=location)
 
     def _workers_alike(self, epoch: _Epoch) -> Repeat | None:
-        loader, step = epoch.loader, epoch.step or 0
+        loader, step = epoch.loader, epoch.steps[0]
         for one, other in combinations(epoch.fetches, 2):
             if one.worker != other.worker and (name := _shared(one, other, seeded_too=True)):
-                location = self._line_of(loader.getitem, epoch)
+                location = self._defined(loader.getitem, epoch)
                 return Repeat(cause="workers", by=name, location=location, step=step)
         firsts = [one.content for one in epoch.fetches if one.content and not one.number]
         # Batches that are all alike, as a benchmark's are, say nothing of the workers.
         if len(set(firsts)) < len(firsts) and len({one.content for one in epoch.fetches}) > 1:
-            return Repeat(cause="stream", location=self._line_of(loader.iterate, epoch), step=step)
+            return Repeat(cause="stream", location=self._defined(loader.iterate, epoch), step=step)
         return None
 
     def _again(self, early: _Epoch, late: _Epoch) -> Repeat | None:
         loader = late.loader
         is_same = early.loader.dataset is loader.dataset and early.stage is late.stage
-        if not is_same or early.step == late.step or not early.fetches:
+        if not is_same or early.steps[0] == late.steps[0] or not early.fetches:
             return None
-        repeat = partial(Repeat, location=late.location, step=late.step or 0, earlier=early.step)
+        repeat = partial(Repeat, location=late.location, step=late.steps[0], earlier=early.steps[0])
         theirs = {(one.number, one.worker): one for one in early.fetches}
         ours = sorted(late.fetches, key=lambda one: (one.number, one.worker))
         pairs = [(theirs[at], one) for one in ours if (at := (one.number, one.worker)) in theirs]

@@ -21,9 +21,11 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     digest,
     fingerprints,
     is_shuffled,
+    line_of,
     step_of,
 )
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
+from pytest_modelhealth.adapters.torch.loops.shuffles import line_of_shuffle, orders
 from pytest_modelhealth.checks.kinds import data_leak, lost_samples, repeated_data
 from pytest_modelhealth.checks.kinds.data_leak import Overlap
 from pytest_modelhealth.checks.kinds.lost_samples import OneSample
@@ -66,6 +68,8 @@ class _Feed:
         self.resumes: dict[int, bool] = {}
         self.digests: dict[int, str] = {}  # of the early batches, to compare ranks by
         self.rows_are_alike = True
+        self.order: tuple[object, list[int]] | None = None  # the first epoch's, until it is over
+        self.reshuffle: str | None = None  # the line that has made that order once more
         self.has_gap = False  # some steps were not recorded
 
 
@@ -85,17 +89,27 @@ class Samples(Observer):
         if not call.has_gradients:
             is_evaluation = call.layer.name == feed.entry and not call.layer.module.training
             if is_evaluation and not feed.evaluated.samples.is_full:
-                feed.evaluated.append(fingerprints(inputs[0]), step, self.loop.here())
+                feed.evaluated.append(fingerprints(inputs[0]), step, line_of(self.loop))
             return
         if feed.pending is None:
-            feed.pending = fingerprints(inputs[0]), step, self.loop.here()
+            feed.pending = fingerprints(inputs[0]), step, line_of(self.loop)
             if feed.model and feed.model() is not model:
                 feed.resumes[len(steps)] = _has_more(len(steps), inputs[0])
+            self._follow_order(feed, call)
             feed.entry, feed.model = call.layer.name, ref(model)
             if len(steps) < _EARLY and self.loop.log.header.run.world_size > 1:
                 feed.digests[len(steps)] = digest(map(fingerprints, inputs))
         if len(steps) < _EARLY:
             feed.rows_are_alike = feed.rows_are_alike and all(map(_is_one_row, inputs))
+
+    def _follow_order(self, feed: _Feed, call: OuterCall) -> None:
+        sizes = feed.trained.samples.sizes
+        if not sizes:
+            feed.order = max(orders(), key=lambda one: len(one[1]), default=None)
+        elif feed.order and sum(sizes) >= len(feed.order[1]):
+            (first, order), feed.order = feed.order, None
+            if not feed.resumes and any(one is not first and now == order for one, now in orders()):
+                feed.reshuffle = line_of_shuffle(call.model.layout.locator)
 
     def backward_done(self, roots: list[Tensor]) -> None:
         for feed in self._feeds.values():
@@ -110,9 +124,13 @@ class Samples(Observer):
             batches = feed.trained.read()
             if all(one.samples == batches[0].samples for one in batches[:_EARLY]):
                 continue  # one batch for ever is a choice
-            samples, _, location = batches[0]
+            samples, step, location = batches[0]
             if digests := list(feed.digests.values()):
                 log.note(RankBatches, [RankBatches(digests=digests, location=location)])
+            again = next((one.step for one in batches[1:] if one.samples == samples), None)
+            if feed.reshuffle and again:
+                fact = Repeat(cause="shuffle", location=feed.reshuffle, step=again, earlier=step)
+                log.note(Repeat, [fact])
             log.note(Repeat, _replays(batches, feed.resumes))
             if model.subject.input_spec.batch_dim is not None:
                 if feed.rows_are_alike and len(samples) >= FEWEST_SAMPLES:

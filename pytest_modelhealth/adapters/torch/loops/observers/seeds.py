@@ -22,6 +22,7 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     digest_of,
     fingerprints,
     is_shuffled,
+    line_of,
     stage_of,
     step_of,
 )
@@ -86,9 +87,8 @@ class Seeds(Observer):
                 return
             stream.mark = int(args[0]) if stream is self._torch else self._state(stream)
             seeds = [*(stream.seeding.seeds if stream.seeding else ()), stream.mark]
-            location = self.loop.here() if self.loop.models else None
             latest = list(dict.fromkeys(seeds))[-_MOST_SEEDS - 1 :]
-            stream.seeding = _Seeding(location, latest, not torch.is_grad_enabled())
+            stream.seeding = _Seeding(line_of(self.loop), latest, not torch.is_grad_enabled())
 
         return hooked
 
