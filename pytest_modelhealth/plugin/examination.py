@@ -32,7 +32,7 @@ from pytest_modelhealth.report.text import Style
 from pytest_modelhealth.run.context import RunContext
 from pytest_modelhealth.run.debugger import Debugger
 from pytest_modelhealth.run.examine import resolve, run
-from pytest_modelhealth.run.gating import Gate
+from pytest_modelhealth.run.gating import Gate, sketching
 from pytest_modelhealth.run.hooks import current_hooks
 from pytest_modelhealth.spec.options import Options, merged
 
@@ -132,6 +132,7 @@ class Examination:
         self._seed = options.seed
         context = replace(context, hook=replace(context.hook, presentation=self._presentation()))
         if config.getoption("modelhealth"):
+            options = sketching(options)
             context = context.reviewed_by(partial(self._gated, options, context))
         self._debugger = debugger_for(config, options, context)
         return self._debugger.run() if self._debugger else run(options, context)

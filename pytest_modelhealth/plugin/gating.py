@@ -1,4 +1,4 @@
-"""The gate under pytest: each test's baseline, and progress while further seeds run."""
+"""The gate under pytest: each test's baseline, and progress during its further runs."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ class Progress:
             name = Style().plain(self._item.name)
             self._write(f"modelhealth: further runs of {name}:", new_line=True)
             self._announced = True
-        self._write(f" {seed}")
+        self._write(" .")
 
     def _write(self, text: str, *, new_line: bool = False) -> None:
         manager = self._item.config.pluginmanager

@@ -18,6 +18,7 @@ from pytest_modelhealth.report.text import Style, counted, layer_name, measured
 
 _FINDINGS = 3
 _ACCEPTED = 20
+_NO_LAYERS = ("data", "loss", "optimizer")
 _COLOURS = {"passed": "green", "failed": "red"}
 
 
@@ -42,7 +43,8 @@ def comparison_of(gate: GateResult, name: Callable[[str], str] = str) -> str:
     if not gate["outcome"]:
         return gate["status"]
     if gate["outcome"] == "changed":
-        words = [f"changed from {layer} on" if layer else "changed"]
+        place = f"in the {gate['layer']}" if gate["layer"] in _NO_LAYERS else f"from {layer} on"
+        words = [f"changed {place}" if layer else "changed"]
         words += {"failed": [], "accepted": ["accepted"]}.get(gate["status"], ["allowed"])
     elif gate["outcome"] == "approximated":
         size = f" ({measured(gate['distance'])})" if gate["distance"] else ""
