@@ -126,7 +126,9 @@ class TrainingHooks:
         enter(patched(Tensor, "backward", partial(self._hook_backward, "gradient")))
         for cls in family(GradScaler):
             self._patch_scaler(cls)
-        enter(replaced(GradScaler, "__init_subclass__", classmethod(self._patch_scaler)))
+        # A lambda, as Python 3.10's classmethod gives a bound method no class.
+        on_subclass: Any = classmethod(lambda cls: self._patch_scaler(cls))
+        enter(replaced(GradScaler, "__init_subclass__", on_subclass))
         for patch in self._observers.patches():
             enter(patch)
 

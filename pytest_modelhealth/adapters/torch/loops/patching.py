@@ -160,6 +160,8 @@ class CompiledRegions:
                 self._frame = frame
             return set_callback(callback)
 
+        # Older releases of torch call it while the compiler is still on, and would trace it.
+        sys.modules["torch._dynamo.eval_frame"].skip_code(switch.__code__)
         return switch
 
 

@@ -32,7 +32,7 @@ def recorded(model, loss_of, steps=3):
 def test_heavy_dropout_is_no_high_initial_loss():
     def build():
         model = mlp()
-        model[2].weight.data *= 8
+        model[2].weight.data *= 10
         return model.insert(2, nn.Dropout(0.98))
 
     own = examine(build, inputs=X, targets=Y, loss=F.cross_entropy)
