@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import pickle
 import shlex
 import shutil
 from collections.abc import Callable, Generator, Iterable
@@ -83,7 +82,7 @@ class Against:
         wanted = [collection.id_of(item) for item in session.items if collection.has_model(item)]
         is_first = self._worker.get("workerid", "gw0") == "gw0"
         if wanted and is_first and flags.runs_tests(self._config):
-            write_atomically(self._scratch / "answer", pickle.dumps(self._ask(wanted)))
+            self._ask(wanted).write(self._scratch / "answer")
 
     def remarks(self) -> list[str]:
         """For the summary: what no test that ran can tell."""
@@ -147,7 +146,7 @@ class Against:
     def _survey(self) -> Survey:
         answer = self._scratch / "answer"
         empty = Survey(self._config.rootpath, self._scratch, [])
-        return pickle.loads(answer.read_bytes()) if answer.exists() else empty
+        return Survey.read(answer) if answer.exists() else empty
 
     @cached_property
     def _lines(self) -> TouchedLines:
@@ -194,14 +193,14 @@ class Against:
             return survey
         if terminal := self._config.pluginmanager.get_plugin("terminalreporter"):
             terminal.write_line(f"modelhealth: running the tests of {self.base}")
-        write_atomically(path := self._scratch / "survey", pickle.dumps(survey))
+        survey.write(path := self._scratch / "survey")
         arguments = [*self._arguments(), f"--modelhealth-survey={path}"]
         arguments += [str(self._checkout.counterpart(survey.root / file)) for file in asked]
         try:
             output = self._checkout.python(arguments, self._config.invocation_params.dir)
         except ModelHealthError as error:
             output = str(error)
-        survey = pickle.loads(path.read_bytes())
+        survey = Survey.read(path)
         ending = Past(error=redact("\n".join(output.strip().splitlines()[-_LAST_LINES:])))
         for name in [*(file for file in asked if file not in survey.files), *survey.due()]:
             survey.past.setdefault(name, ending)

@@ -45,6 +45,15 @@ class Survey:
     files: dict[str, list[str]] = field(default_factory=dict)  # the base's marked tests, by file
     past: dict[str, Past] = field(default_factory=dict)  # by test, or by file if none was collected
 
+    @staticmethod
+    def read(path: Path) -> Survey:
+        """Only from this run's own scratch folder. The cache holds JSON."""
+        survey: Survey = pickle.loads(path.read_bytes())
+        return survey
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, pickle.dumps(self))
+
     def baseline(self, test: str) -> Path:
         return self.cache / f"{file_name_of(test)}.json"
 
@@ -87,7 +96,7 @@ class BaseSide:
     @pytest.hookimpl(tryfirst=True)
     def pytest_configure(self, config: pytest.Config) -> None:
         self._path: Path = config.getoption("modelhealth_survey")
-        self._survey: Survey = pickle.loads(self._path.read_bytes())
+        self._survey = Survey.read(self._path)
         # Parsed here, so that the base keeps its own defaults and ignores options that it lacks.
         given = self._parser.parse_known_args(self._survey.arguments)
         for name in flags.of_project(config) & vars(given).keys():
@@ -117,11 +126,11 @@ class BaseSide:
         report = yield
         if not report.passed:  # findings and assertions come after the measuring
             self._survey.past.setdefault(collection.id_of(item), _trouble(report))
-        self._save()
+        self._survey.write(self._path)  # the next test may end the process
         return report
 
     def pytest_sessionfinish(self) -> None:
-        self._save()
+        self._survey.write(self._path)
 
     def baseline(self, item: pytest.Item, record: Record) -> Baseline:
         from pytest_modelhealth.report.entries import parameters_of
@@ -138,9 +147,6 @@ class BaseSide:
         gate.update(verdict)
         self._survey.past[collection.id_of(item)] = self._measured
         return verdict
-
-    def _save(self) -> None:
-        write_atomically(self._path, pickle.dumps(self._survey))
 
 
 def _lineage(file: str) -> Iterable[str]:

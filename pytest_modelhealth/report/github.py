@@ -39,11 +39,12 @@ def error_commands(entries: Sequence[Entry], root: Path, workspace: Path) -> lis
 
 def _annotations(entry: Entry, root: Path, workspace: Path) -> Iterator[_Annotation]:
     """A finding with no line in the repository goes on the line of its test."""
-    own_place, trailer = _place(entry.location, root, workspace), (entry.gate or {}).get("trailer")
+    own_place = _place(entry.location, root, workspace)
+    trailer = entry.gate.get("trailer") if entry.gate else None
     for finding in entry.findings:
         place = _place(finding.location, root, workspace) or own_place
         lines = [*finding_lines(finding, _STYLE), f"In {entry.nodeid}"]
-        lines += [ACCEPT_BY_TRAILER, str(trailer)] if trailer and finding.kind in GATE_KINDS else []
+        lines += [ACCEPT_BY_TRAILER, trailer] if trailer and finding.kind in GATE_KINDS else []
         title = f"{finding.kind} in {layer_name(finding.layer)}"
         yield _Annotation(place, title, lines, f"{entry.nodeid}: {title}")
     if entry.error:
