@@ -220,7 +220,6 @@ def test_a_training_command_of_the_base_imports_the_base(repo, gate, monkeypatch
         import torch
         from nets import net
 
-        torch.manual_seed(0)
         model = net()
         optimizer = torch.optim.Adam(model.parameters())
         for _ in range(5):
