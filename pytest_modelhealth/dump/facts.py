@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
 from pytest_modelhealth.dump.disk.schema import SchemaError, decode
-from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.records import Header, Parameter
 from pytest_modelhealth.errors import ModelHealthError
 
@@ -107,19 +106,6 @@ class EmptyStep(Fact):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataFact(Fact):
-    """Something amiss in what the user's loop feeds its model."""
-
-    location: str | None
-    step: int = 0
-    is_certain: bool = True  # else it may be meant
-
-    def finding(self, kind: str, message: str, hint: str, **evidence: float) -> Finding:
-        found = Finding(kind, "data", self.step, message, hint, self.location, evidence)
-        return found if self.is_certain else replace(found, level="note")
-
-
-@dataclass(frozen=True, kw_only=True)
 class Unstepped(Fact):
     """Trainable parameters that no recorded step of the user's loop speaks of."""
 
@@ -203,10 +189,3 @@ class LossCall(Fact):
     @property
     def chance_level(self) -> float:
         return max(self.target_square or 0.0, 1.0) if self.chance is None else self.chance
-
-
-def at_the_loss(fact: DataFact, header: Header) -> DataFact:
-    """Labels meet scores at the call of the loss, so its line serves, if it is the user's own."""
-    lines = (call.location or "" for call in read_facts(header, LossCall))
-    own = (line for line in lines if line and not line.startswith("site-packages"))
-    return replace(fact, location=next(own, fact.location))

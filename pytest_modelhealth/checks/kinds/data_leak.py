@@ -2,56 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-
-from pytest_modelhealth.checks.check import Check
-from pytest_modelhealth.checks.evidence import Evidence
-from pytest_modelhealth.dump.facts import DataFact, at_the_loss
-from pytest_modelhealth.dump.finding import Finding
+from pytest_modelhealth.checks.mistakes import MistakeCheck
+from pytest_modelhealth.checks.relations import Pair
 
 KIND = "data-leak"
+_OWN_TOKEN = "the label of each position is its own token, which the model can read"
+_SHIFT = "to predict the next token, score logits[:, :-1] against tokens[:, 1:]."
+_FEATURE = "the label is in the input, as feature {column:.0f} of each sample"
+_WORDING = {
+    "not shifted": (_OWN_TOKEN, _SHIFT),
+    "shifted back": ("the label of each position is the token before it", _SHIFT),
+    "not masked": (_OWN_TOKEN, "the masks are in the labels, but not in the model's input."),
+    "may be an autoencoder": (_OWN_TOKEN, None),
+    "label is a feature": (_FEATURE, "drop that column, or end the window before it."),
+    "may be a toy task": (_FEATURE, None),
+    "splits overlap": (
+        "{shared:,.0f} of the {samples:,.0f} samples of an evaluation are also trained on",
+        "split the data once, before any shuffle, and use that split for both.",
+    ),
+    "nothing held out": ("all {samples:,.0f} samples that are evaluated are also trained on", None),
+}
 
 
-@dataclass(frozen=True, kw_only=True)
-class VisibleLabels(DataFact):
-    table = "visible_labels"
-    shift: int | None = None  # from a position to the token that is its label
-    column: int | None = None  # or else the feature that is the label
-
-
-@dataclass(frozen=True, kw_only=True)
-class Overlap(DataFact):
-    table = "overlaps"
-    shared: int
-    samples: int  # that are evaluated
-
-
-class DataLeak(Check):
-    kind, order = KIND, 192
+class DataLeak(MistakeCheck):
+    kind, order, wording = KIND, 192, _WORDING
     summary = "The labels can be read in the input, or training samples are in the evaluation."
 
-    def judge(self, run: Evidence) -> Iterator[Finding]:
-        for one in run.facts(VisibleLabels):
-            if one.shift is None:
-                message = f"the label is in the input, as feature {one.column} of each sample"
-                yield one.finding(KIND, message, "drop that column, or end the window before it.")
-            else:
-                which = "the token before it" if one.shift else "its own token"
-                yield at_the_loss(one, run.header).finding(
-                    KIND,
-                    f"the label of each position is {which}, which the model can read",
-                    "to predict the next token, score logits[:, :-1] against tokens[:, 1:]. "
-                    "To predict masked ones, mask the input that the model is given.",
-                )
-        # Evaluating on nothing but training samples is often meant.
-        overlaps = [replace(o, is_certain=o.shared < o.samples) for o in run.facts(Overlap)]
-        for overlap in sorted(overlaps, key=lambda one: not one.is_certain)[:1]:
-            shared, samples = overlap.shared, overlap.samples
-            yield overlap.finding(
-                KIND,
-                f"{shared} of the {samples} samples of an evaluation are also trained on",
-                "split the data once, before any shuffle, and use that split for both.",
-                shared=shared,
-                samples=samples,
-            )
+    def explains(self, pair: Pair) -> bool:
+        """One overlap can show both in the loaders' indices and in the samples."""
+        return "splits_overlap" in pair.cause.evidence and pair.effect_is(KIND, having="shared")

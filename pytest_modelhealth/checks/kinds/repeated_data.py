@@ -6,67 +6,63 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
-from pytest_modelhealth.checks.check import Check
 from pytest_modelhealth.checks.evidence import Evidence
-from pytest_modelhealth.dump.facts import DataFact, Fact, read_facts
+from pytest_modelhealth.checks.mistakes import MistakeCheck
+from pytest_modelhealth.checks.relations import Pair
+from pytest_modelhealth.dump.facts import Fact, read_facts
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import ACTIVATIONS
 from pytest_modelhealth.dump.records import Record
 from pytest_modelhealth.dump.shards import Shards
 
 KIND = "repeated-data"
-_CAUSES = {
-    "seed": (
-        "{by}'s global generator is seeded again, so this step draws what step {earlier} drew",
+_SAME_ORDER = "in the order that it had from step {earlier:.0f} on"
+_RESTART = "the DataLoader is started anew for each step, so each gets its first batch"
+_REPLAY = "the resumed run is fed the batches that it was fed from step {earlier:.0f} on"
+_WORDING = {
+    "seeded again": (
+        "a global generator is seeded again, so this step draws what step {earlier:.0f} drew",
         "seed it once, before the loop. Give a preview or a validation a generator of its own.",
     ),
-    "workers": (
-        "the DataLoader's workers all draw the same random numbers from {by}",
-        "each worker gets a copy of it. Seed it in worker_init_fn from get_worker_info().seed, "
-        "or draw from torch's global generator, which the DataLoader seeds.",
+    "workers draw alike": (
+        "the DataLoader's workers all draw the same random numbers",
+        "each has a copy of one generator, or the same seed. Seed it in worker_init_fn from "
+        "get_worker_info().seed, or draw from a global generator, which the DataLoader seeds.",
     ),
-    "epochs": (
-        "the DataLoader's workers draw the same random numbers from {by} in each epoch",
+    "epochs draw alike": (
+        "the DataLoader's workers draw the same random numbers in each epoch",
         "workers start afresh in each epoch. Seed them from get_worker_info().seed, not from "
         "their id or a constant.",
     ),
-    "stream": (
+    "stream not shared": (
         "the DataLoader's workers all yield the same batches",
         "each worker runs the whole IterableDataset. Give each its share, by get_worker_info().",
     ),
-    "order": (
-        "the DataLoader shuffles, but gives the order that it gave from step {earlier} on",
+    "same order": (
+        f"the DataLoader shuffles, but the data comes {_SAME_ORDER}",
         "call sampler.set_epoch(epoch) before each epoch, and seed the loader's generator once.",
     ),
-    "shuffle": (
-        "the data is shuffled again, and comes in the order that it had from step {earlier} on",
+    "same shuffle": (
+        f"the data is shuffled again, and comes {_SAME_ORDER}",
         "make the generator once, before the loop, or add the epoch to its seed.",
     ),
-    "restart": (
-        "the DataLoader is started anew for each step, so each gets its first batch",
-        "make the iterator once, before the loop.",
-    ),
-    "resume": (
-        "the resumed run is fed the batches that it was fed from step {earlier} on",
+    "first batch only": (_RESTART, "make the iterator once, before the loop."),
+    "may overfit one batch": (_RESTART, None),
+    "resume replays": (
+        _REPLAY,
         "save the position in the data with the checkpoint, or skip the batches that were used.",
     ),
+    "may begin an epoch": (_REPLAY, None),
 }
 
 
 @dataclass(frozen=True, kw_only=True)
-class Repeat(DataFact):
-    table = "repeats"
-    cause: str  # a key of `_CAUSES`
-    by: str | None = None  # the generator
-    earlier: int | None = None  # the step that is repeated
-
-
-@dataclass(frozen=True, kw_only=True)
-class RankBatches(DataFact):
+class RankBatches(Fact):
     """A digest of each of the first batches of a model, which are not all the same."""
 
     table = "rank_batches"
     digests: list[str]
+    location: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,22 +73,17 @@ class RankDraws(Fact):
     states: list[str]
 
 
-class RepeatedData(Check):
-    kind, order = KIND, 200
+class RepeatedData(MistakeCheck):
+    kind, order, wording = KIND, 200, _WORDING
     summary = "Steps, epochs, loader workers or ranks get the same samples or random draws."
 
     def judge(self, run: Evidence) -> Iterator[Finding]:
-        repeats = run.facts(Repeat)
-        if any(one.cause == "seed" for one in repeats):  # the others follow from it
-            repeats = [one for one in repeats if one.cause not in ("order", "shuffle", "epochs")]
-        for one in repeats:
-            message, hint = _CAUSES[one.cause]
-            message = message.format(by=one.by, earlier=one.earlier)
-            if one.cause == "restart":  # a loop that is cut short may be overfitting one batch
-                source = run.header.sources.get(one.location or "", "")
-                one = replace(one, is_certain="next(iter(" in source)
-            yield one.finding(KIND, message, hint)
+        yield from super().judge(run)
         yield from _between_ranks(run)
+
+    def explains(self, pair: Pair) -> bool:
+        follows = {"same_order", "same_shuffle", "epochs_draw_alike"} & {*pair.effect.evidence}
+        return "seeded_again" in pair.cause.evidence and bool(follows)
 
 
 def _between_ranks(run: Evidence) -> Iterator[Finding]:
@@ -104,11 +95,13 @@ def _between_ranks(run: Evidence) -> Iterator[Finding]:
         firsts = [fed.setdefault(tuple(fact.digests), index) for fact in batches]
         for fact, other in zip(batches, firsts, strict=True):
             if other != index and _are_data_parallel(run, shards(), other, index):
-                yield fact.finding(
+                yield run.finding(
                     KIND,
+                    "data",
                     f"{_pair(run.ranks[other], record)} get the same batches",
                     "give each rank its share of the data, as a DistributedSampler does, and add "
                     "the rank to the seed of what is drawn.",
+                    location=fact.location,
                 )
                 return
         states = (state for fact in read_facts(record.header, RankDraws) for state in fact.states)
@@ -118,7 +111,7 @@ def _between_ranks(run: Evidence) -> Iterator[Finding]:
                 f"{_pair(run.ranks[other], record)} draw the same random numbers for their "
                 "batches. If that is noise or augmentation, add the rank to the seed"
             )
-            note = note or replace(batches[0], is_certain=False).finding(KIND, message, "")
+            note = note or replace(run.note(KIND, "data", message), location=batches[0].location)
     yield from filter(None, [note])
 
 

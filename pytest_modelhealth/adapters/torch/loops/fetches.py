@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -40,8 +40,8 @@ class Fetch:
     indices: list[int] = field(default_factory=list)
     size: int = 0  # of the dataset
     content: str | None = None
-    # For each generator that drew: its name, where it began, and whether it was seeded on the way.
-    streams: list[tuple[str, str, bool]] = field(default_factory=list)
+    # For each generator that drew: where it began, and whether it was seeded on the way.
+    streams: list[tuple[str, bool]] = field(default_factory=list)
     kept_one_of: int = 0
     error: str | None = None
 
@@ -72,7 +72,7 @@ def watch(fetcher: Any, epoch: tuple[int, int], report: Callable[[Fetch], None])
                 fact.size = len(fetcher.dataset)
             # Workers of a stream rightly shuffle it alike, so that each can take its share.
             if info and not is_stream and not fact.number:
-                before = [(name, one, _copy(one)) for name, one in _generators(fetcher, collate)]
+                before = [(one, _copy(one)) for one in _generators(fetcher.dataset, collate)]
         batch = fetch(index)
         with fact.measuring():
             fact.streams = [stream for one in before for stream in _stream(*one)]
@@ -96,35 +96,30 @@ def watch(fetcher: Any, epoch: tuple[int, int], report: Callable[[Fetch], None])
     fetcher.fetch, fetcher.collate_fn = fetching, collating
 
 
-def _generators(fetcher: Any, collate: Any) -> Iterator[tuple[str, Any]]:
+def _generators(*roots: object) -> Iterator[Any]:
     """The global ones, and those that the dataset, its transforms and their files hold."""
-    yield "torch's global generator", torch.default_generator
-    yield "numpy's global generator", np.random.random.__self__
-    yield "Python's global generator", random.random.__self__
-    waiting, seen = [("dataset", fetcher.dataset), ("collate_fn", collate)], set()
-    for name, value in islice(waiting, _MOST_OBJECTS):
-        if id(value) in seen:
+    waiting, seen = [torch.default_generator, np.random.random, random.random, *roots], set()
+    for value in islice(waiting, _MOST_OBJECTS):
+        if id(value) in seen or isinstance(value, type | ModuleType | random.SystemRandom):
             continue
         seen.add(id(value))
         if isinstance(value, _GENERATORS):
-            if not isinstance(value, random.SystemRandom):
-                yield name, value
-        elif isinstance(value, list | tuple):
-            waiting += [(name, one) for one in value[:16]]
-        elif not isinstance(value, type | ModuleType):
-            waiting += _named_by(value)
+            yield value
+        else:
+            waiting += value[:16] if isinstance(value, list | tuple) else _held_by(value)
 
 
-def _named_by(owner: object) -> Iterator[tuple[str, Any]]:
-    yield from getattr(owner, "__dict__", {}).items()
+def _held_by(owner: object) -> Iterator[object]:
+    yield from getattr(owner, "__dict__", {}).values()
+    if isinstance(owner, MethodType | BuiltinMethodType):
+        yield owner.__self__
     methods = (getattr(type(owner), name, None) for name in ("__getitem__", "__call__"))
     for function in (owner, *methods):
         if isinstance(function, FunctionType):
-            code, known = function.__code__, function.__globals__
-            yield from ((name, known[name]) for name in code.co_names if name in known)
-            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            yield from map(function.__globals__.get, function.__code__.co_names)
+            for cell in function.__closure__ or ():
                 with suppress(ValueError):  # it is not yet assigned
-                    yield name, cell.cell_contents
+                    yield cell.cell_contents
 
 
 def _copy(generator: Any) -> Any:
@@ -142,12 +137,12 @@ def _ahead(generator: Any, size: int) -> bytes:
     return own.randbytes(size) if isinstance(own, random.Random) else bytes(own.bytes(size))
 
 
-def _stream(name: str, generator: Any, before: Any) -> Iterator[tuple[str, str, bool]]:
+def _stream(generator: Any, before: Any) -> Iterator[tuple[str, bool]]:
     """Samples of unequal size take unequal draws, so where it began says more than where it is."""
     began, now = (_ahead(one, 16)[8:] for one in (before, generator))
     if began != now:
         is_seeded = all(now not in _ahead(before, size) for size in (1 << 14, _MOST_DRAWN))
-        yield name, digest_of(now if is_seeded else began), is_seeded
+        yield digest_of(now if is_seeded else began), is_seeded
 
 
 def _fields(sample: Any) -> list[Any]:

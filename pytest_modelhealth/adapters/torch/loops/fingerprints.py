@@ -81,11 +81,9 @@ def digest_of(content: bytes) -> str:
 
 def line_of(loop: Loop) -> str | None:
     """A library's trainer or `set_seed` is not at fault, but the user's line that calls it."""
-    if not loop.models:
-        return None
     places = ((frame.f_code.co_filename, frame.f_lineno) for frame in _program_frames())
     own = next((place for place in places if "-packages" not in place[0]), None)
-    return loop.log.layout.locator._describe(*own) if own else loop.here()
+    return loop.log.layout.locator._describe(*own) if own and loop.models else loop.here()
 
 
 def stage_of(loop: Loop) -> object:

@@ -98,7 +98,7 @@ def healthy(note=None):
     return register
 
 
-@fault("repeated-data", "torch's global generator", "manual_seed(0 if")
+@fault("repeated-data", "seeded again", "manual_seed(0 if")
 def a_seed_before_each_shuffle(bug):
     def batches(_):
         for epoch in range(3):
@@ -108,7 +108,7 @@ def a_seed_before_each_shuffle(bug):
     fit(batches)
 
 
-@fault("repeated-data", "numpy's global generator", "np.random.seed")
+@fault("repeated-data", "seeded again", "np.random.seed")
 def a_seed_in_the_augmentation(bug):
     def noisy(x, step):
         np.random.seed(3 if bug else step)
@@ -117,7 +117,7 @@ def a_seed_in_the_augmentation(bug):
     fit((noisy(x, step), y) for step, (x, y) in enumerate(shuffled(*table())))
 
 
-@fault("repeated-data", "Python's global generator", "random.seed")
+@fault("repeated-data", "seeded again", "random.seed")
 def a_validation_that_seeds_the_shuffle(bug):
     def batches(model, x, y):
         for _ in range(3):
@@ -132,7 +132,7 @@ def a_validation_that_seeds_the_shuffle(bug):
     fit(lambda model: batches(model, *table()))
 
 
-@fault("repeated-data", "torch's global generator", "torch.manual_seed(7)")
+@fault("repeated-data", "seeded again", "torch.manual_seed(7)")
 def a_preview_that_seeds_the_dropout(bug):
     def batches(model):
         for step in range(12):
@@ -158,17 +158,17 @@ def without_set_epoch(bug, **options):
     fit(batches)
 
 
-@fault("repeated-data", "gives the order", "yield from loader")
+@fault("repeated-data", "DataLoader shuffles", "yield from loader")
 def a_distributed_sampler_with_no_set_epoch(bug):
     without_set_epoch(bug)
 
 
-@fault("repeated-data", "gives the order", "yield from loader")
+@fault("repeated-data", "DataLoader shuffles", "yield from loader")
 def persistent_workers_with_no_set_epoch(bug):
     without_set_epoch(bug, num_workers=1, persistent_workers=True)
 
 
-@fault("repeated-data", "gives the order", "yield from DataLoader")
+@fault("repeated-data", "DataLoader shuffles", "yield from DataLoader")
 def a_loader_that_is_rebuilt_with_one_seed(bug):
     def batches(_, data=TensorDataset(*table())):  # noqa: B008
         for epoch in range(3):
@@ -235,13 +235,13 @@ def own_generator(_):
     info.dataset.transforms[0].generator = np.random.default_rng(info.seed)
 
 
-@fault("repeated-data", "all draw the same random numbers from generator", "def __getitem__")
+@fault("repeated-data", "all draw the same random numbers", "def __getitem__")
 def workers_with_copies_of_a_generator(bug):
     data, start = Augmented(np.random.default_rng(0)), None if bug else own_generator
     fit(DataLoader(data, 32, shuffle=True, num_workers=2, worker_init_fn=start))
 
 
-@fault("repeated-data", "numpy's global generator in each epoch", "yield from loader")
+@fault("repeated-data", "numbers in each epoch", "yield from loader")
 def workers_seeded_by_their_id(bug):
     def start(worker):
         np.random.seed(worker if bug else get_worker_info().seed % 2**32)
@@ -566,7 +566,7 @@ def several_views_of_one_sample():
     fit((x[row] + 0.1 * torch.randn(32, 8), y[row].expand(32)) for row in range(12))
 
 
-@healthy("samples of an evaluation")
+@healthy("all 64 samples that are evaluated")
 def an_evaluation_of_the_training_set():
     def batches(model, x, y):
         for _ in range(3):

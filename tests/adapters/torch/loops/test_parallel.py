@@ -73,8 +73,8 @@ def numbers(health):
     }
 
 
-def assert_same_numbers(health, expected, unknown):
-    assert not health.findings
+def assert_same_numbers(health, expected, unknown, kinds=()):
+    assert [finding.kind for finding in health.findings] == list(kinds)
     assert health.loss.to_numpy() == pytest.approx(expected.loss.to_numpy(), rel=1e-5)
     ours, theirs = numbers(health), numbers(expected)
     assert theirs.keys() - ours.keys() == unknown
@@ -86,7 +86,8 @@ def assert_same_numbers(health, expected, unknown):
 def test_every_number_is_that_of_one_process_or_is_not_given(folder, scenario):
     expected = alone(after_backward=parallel_script.clip if scenario == "clipped" else None)
     health = health_of(folder / scenario)
-    assert_same_numbers(health, expected, UNKNOWN.get(scenario, TABLE))
+    kinds = ["repeated-data"] * (scenario == "one-batch")
+    assert_same_numbers(health, expected, UNKNOWN.get(scenario, TABLE), kinds)
     assert not health.notes
 
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
@@ -33,8 +32,7 @@ from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.subject import blaming
 from pytest_modelhealth.adapters.torch.trees import map_tensors, tensors_in
 from pytest_modelhealth.checks.kinds import data_leak, wrong_labels
-from pytest_modelhealth.checks.kinds.data_leak import VisibleLabels
-from pytest_modelhealth.checks.kinds.wrong_labels import LabelFault
+from pytest_modelhealth.dump.facts import LossCall, read_facts
 
 _FEWEST_LABELS = 16
 _MOST_OUTPUTS = 64  # of one batch, beyond which it is a loop over time
@@ -64,9 +62,9 @@ class _Scores:
         for class_axis, (values, places) in self._lowest.items():
             if places.shape in (tokens.shape, (tokens.numel(),)):
                 labels = places.where(values < 0, -1).view(tokens.shape).to(tokens.device)
-                found = {s: t for t in (0, 1) for s in _SHIFTS if _agree(labels, tokens, s, t)}
-                if len(found) == 1:  # else the tokens are too alike to tell
-                    yield _Match(self, call, tokens, labels, *found.popitem(), class_axis)
+                shifts = [s for s in _SHIFTS if any(_agree(labels, tokens, s, t) for t in (0, 1))]
+                if len(shifts) == 1:  # else the tokens are too alike to tell
+                    yield _Match(self, call, tokens, labels, shifts[0], class_axis)
 
 
 @dataclass
@@ -78,7 +76,6 @@ class _Match:
     tokens: Tensor
     labels: Tensor  # -1 where the loss scores none
     shift: int
-    time_axis: int
     class_axis: int
 
 
@@ -102,7 +99,8 @@ class TokenLabels(Observer):
         self._inputs: list[tuple[Tensor, OuterCall]] = []  # tokens and masks
         self._outputs: list[_Scores] = []
         self._location: str | None = None
-        self._copied: _Match | None = None
+        self._match: _Match | None = None
+        self._padded = 0
 
     def call_done(self, call: OuterCall, output: Any) -> None:
         if self._is_done or not call.has_gradients or len(self._outputs) > _MOST_OUTPUTS:
@@ -121,15 +119,9 @@ class TokenLabels(Observer):
         found = [m for one in self._outputs for given in self._inputs for m in one.matches(*given)]
         # A model may predict further tokens beside the next one, so all outputs count together.
         shifts = {one.shift for one in found}
-        fault = partial(LabelFault, location=self._location)
-        if shifts == {2}:
-            count = int((found[0].labels >= 0).sum())
-            self.loop.log.note(LabelFault, [fault(cause="shift", wrong=count, labels=count)])
-        elif shifts and shifts <= {0, -1}:
-            self._copied = found[0]
-        elif shifts == {1} and (padded := self._padding_scored(found[0])) >= 4:
-            count = int((found[0].labels >= 0).sum())
-            self.loop.log.note(LabelFault, [fault(cause="padding", wrong=padded, labels=count)])
+        if shifts in ({1}, {2}, {0}, {-1}):
+            self._padded = self._padding_scored(found[0]) if shifts == {1} else 0
+            self._match = found[0] if shifts != {1} or self._padded >= 4 else None
         self._is_done, self._inputs, self._outputs = True, [], []
 
     def _padding_scored(self, match: _Match) -> int:
@@ -142,18 +134,28 @@ class TokenLabels(Observer):
         return 0
 
     def finish(self) -> None:
-        if (match := self._copied) is None:
+        if (match := self._match) is None:
             return
-        is_certain = False
-        if match.call is match.scores.call:
-            reads_own, reads_later = _reads(match)
-            if not reads_own:
-                return
-            scored = (match.labels >= 0).int()
-            is_masked = all(scored.diff(dim=t).abs().sum(t).max() > 2 for t in (0, 1))
-            is_certain = is_masked or not reads_later  # else it may be an autoencoder
-        fact = VisibleLabels(shift=match.shift, location=self._location, is_certain=is_certain)
-        self.loop.log.note(VisibleLabels, [fact])
+        # Labels meet scores at the call of the loss, so its line serves, if it is the user's own.
+        lines = (call.location or "" for call in read_facts(self.loop.log.header, LossCall))
+        own = (line for line in lines if line and not line.startswith("site-packages"))
+        location, labels = next(own, self._location), int((match.labels >= 0).sum())
+        if match.shift == 1:
+            self.report("padding scored", location, "data", wrong=self._padded, labels=labels)
+        elif what := "shifted twice" if match.shift == 2 else _leak(match):
+            self.report(what, location, "data", labels=labels)
+
+
+def _leak(match: _Match) -> str | None:
+    """A model that sees the whole sequence and must give it back may have a bottleneck."""
+    reads_own, reads_later = _reads(match) if match.call is match.scores.call else (True, True)
+    if not reads_own or (match.shift and reads_later):
+        return None
+    if not reads_later:
+        return "shifted back" if match.shift else "not shifted"
+    scored = (match.labels >= 0).int()
+    is_scattered = all(scored.diff(dim=axis).abs().sum(axis).max() > 2 for axis in (0, 1))
+    return "not masked" if is_scattered else "may be an autoencoder"
 
 
 def _reads(match: _Match) -> tuple[bool, bool]:
@@ -236,12 +238,10 @@ class SampleLabels(Observer):
 
     def finish(self) -> None:
         if len(self._columns) == 2 and (found := self._columns[0]) and found == self._columns[1]:
-            fact = VisibleLabels(column=found[0], is_certain=found[1], location=self._location)
-            self.loop.log.note(VisibleLabels, [fact])
+            what = "label is a feature" if found[1] else "may be a toy task"
+            self.report(what, self._location, "data", column=found[0])
         if counts := _relabelled(self._samples.read(), self._labels.read()):
-            wrong, labels = counts
-            fault = LabelFault(cause="order", wrong=wrong, labels=labels, location=self._location)
-            self.loop.log.note(LabelFault, [fault])
+            self.report("shuffled apart", self._location, "data", wrong=counts[0], labels=counts[1])
 
 
 def _classes(scores: Tensor, gradient: Tensor) -> Tensor | None:
@@ -276,7 +276,8 @@ def _column(
         return None
 
     def is_explained(by: Tensor) -> Tensor:
-        return (values - by @ (by.pinverse() @ values)).norm(dim=0) < 1e-4 * values.norm(dim=0)
+        rest = values - by @ (by.pinverse() @ values)
+        return torch.lt(rest.norm(dim=0), 1e-4 * values.norm(dim=0))
 
     found = (is_explained(basis) & ~is_explained(basis[:, :-1])).nonzero().flatten().tolist()
     if len(found) != 1:

@@ -8,8 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
-from functools import partial, reduce
-from itertools import combinations, starmap
+from functools import reduce
+from itertools import combinations
 from typing import IO, Any
 from weakref import WeakKeyDictionary, ref
 
@@ -27,9 +27,7 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
 from pytest_modelhealth.adapters.torch.loops.patching import patched
 from pytest_modelhealth.checks.kinds import data_leak, lost_samples, repeated_data
-from pytest_modelhealth.checks.kinds.data_leak import Overlap
-from pytest_modelhealth.checks.kinds.lost_samples import OneSample
-from pytest_modelhealth.checks.kinds.repeated_data import RankDraws, Repeat
+from pytest_modelhealth.checks.kinds.repeated_data import RankDraws
 
 _MOST_LOADERS = 16
 _MOST_EPOCHS = 4  # of each loader
@@ -173,70 +171,56 @@ class Loaders(Observer):
             errors = (fetch.error for fetch in first.fetches) if first.fetches else [_NOT_FORKED]
             if error := next(filter(None, errors), None):
                 log.skip(error, repeated_data.KIND, lost_samples.KIND)
-            log.note(OneSample, self._lost(first))
-            log.note(Overlap, self._overlaps(loader))
-            states = [state for one in first.fetches for _, state, _ in one.streams]
+            if first.fetches and all(sizes := [one.kept_one_of for one in first.fetches]):
+                location = self._defined(loader.collate, first)
+                self.report("collate keeps one", location, "data", samples=sizes[0])
+            self._compare_splits(loader)
+            self._compare_workers(first)
+            states = [state for one in first.fetches for state, _ in one.streams]
             if states and log.header.run.world_size > 1:
                 log.note(RankDraws, [RankDraws(states=states)])
-        epochs = [epoch for loader in training for epoch in loader.trained]
-        found = (*map(self._workers_alike, epochs), *starmap(self._again, combinations(epochs, 2)))
-        log.note(Repeat, {(one.cause, one.location): one for one in found[::-1] if one}.values())
+        for early, late in combinations([epoch for one in training for epoch in one.trained], 2):
+            is_same = early.loader.dataset is late.loader.dataset and early.stage is late.stage
+            if is_same and early.steps[0] != late.steps[0] and (what := self._again(early, late)):
+                self.report(what, late.location, "data", earlier=early.steps[0])
 
     def _defined(self, function: object, epoch: _Epoch) -> str | None:
         return self.loop.models[0].layout.locator.of_function(function) or epoch.location
 
-    def _lost(self, epoch: _Epoch) -> Iterator[OneSample]:
-        sizes = [one.kept_one_of for one in epoch.fetches]
-        if sizes and all(sizes):
-            location = self._defined(epoch.loader.collate, epoch)
-            yield OneSample(samples=sizes[0], by_collate=True, location=location)
-
-    def _workers_alike(self, epoch: _Epoch) -> Repeat | None:
-        loader, step = epoch.loader, epoch.steps[0]
-        for one, other in combinations(epoch.fetches, 2):
-            if one.worker != other.worker and (name := _shared(one, other, seeded_too=True)):
-                location = self._defined(loader.getitem, epoch)
-                return Repeat(cause="workers", by=name, location=location, step=step)
-        firsts = [one.content for one in epoch.fetches if one.content and not one.number]
+    def _compare_workers(self, epoch: _Epoch) -> None:
+        loader, firsts = epoch.loader, [one for one in epoch.fetches if not one.number]
+        states = [state for one in firsts for state in {state for state, _ in one.streams}]
+        if len(set(states)) < len(states):
+            self.report("workers draw alike", self._defined(loader.getitem, epoch), "data")
+        contents = [one.content for one in firsts if one.content]
         # Batches that are all alike, as a benchmark's are, say nothing of the workers.
-        if len(set(firsts)) < len(firsts) and len({one.content for one in epoch.fetches}) > 1:
-            return Repeat(cause="stream", location=self._defined(loader.iterate, epoch), step=step)
-        return None
+        if len(set(contents)) < len(contents) and len({one.content for one in epoch.fetches}) > 1:
+            self.report("stream not shared", self._defined(loader.iterate, epoch), "data")
 
-    def _again(self, early: _Epoch, late: _Epoch) -> Repeat | None:
-        loader = late.loader
-        is_same = early.loader.dataset is loader.dataset and early.stage is late.stage
-        if not is_same or early.steps[0] == late.steps[0] or not early.fetches:
-            return None
-        repeat = partial(Repeat, location=late.location, step=late.steps[0], earlier=early.steps[0])
-        theirs = {(one.number, one.worker): one for one in early.fetches}
+    def _again(self, early: _Epoch, late: _Epoch) -> str | None:
+        loader, theirs = late.loader, {(one.number, one.worker): one for one in early.fetches}
         ours = sorted(late.fetches, key=lambda one: (one.number, one.worker))
         pairs = [(theirs[at], one) for one in ours if (at := (one.number, one.worker)) in theirs]
         if pairs and all(a.indices == b.indices for a, b in pairs):
             order = list(dict.fromkeys(index for _, one in pairs for index in one.indices))
             is_rare = math.perm(ours[0].size, len(order[:8])) >= _FEWEST_ORDERS
             if loader.is_shuffled and is_rare and order != sorted(order):
-                return repeat(cause="order")
+                return "same order"
             is_cut = len(loader.epochs) > 2 and all(one.batches == 1 for one in loader.epochs)
             if is_cut and len(ours[0].indices) < ours[0].size and not loader.is_shuffled:
-                return repeat(cause="restart")
-        name = next(filter(None, (_shared(a, b, seeded_too=False) for a, b in pairs)), None)
-        if name and not self._workers_alike(early):
-            return repeat(cause="epochs", by=name)
-        return None
+                line = self.loop.log.header.sources.get(late.location or "", "")
+                return "first batch only" if "next(iter(" in line else "may overfit one batch"
+        # A seed for each index fixes the samples on purpose.
+        drew_alike = (not one[1] and one in b.streams for a, b in pairs for one in a.streams)
+        is_new = ("workers draw alike", "data") not in self.reported
+        return "epochs draw alike" if is_new and any(drew_alike) else None
 
-    def _overlaps(self, loader: _Loader) -> Iterator[Overlap]:
+    def _compare_splits(self, loader: _Loader) -> None:
         stage = loader.trained[0].stage
         for other in self._loaders:
             epoch = next((one for one in other.epochs if one.batches and one.stage is stage), None)
             if epoch and not other.trained and other.whole is loader.whole:
                 ours, theirs = loader.indices(), other.indices()
-                if 0 < len(ours & theirs) < min(len(ours), len(theirs)):
-                    location = epoch.location or loader.trained[0].location
-                    yield Overlap(shared=len(ours & theirs), samples=len(theirs), location=location)
-
-
-def _shared(one: Fetch, other: Fetch, *, seeded_too: bool) -> str | None:
-    """A generator that drew the same for both. A seed for each index fixes samples on purpose."""
-    states = {state for _, state, is_seeded in other.streams if seeded_too or not is_seeded}
-    return next((name for name, state, _ in one.streams if state in states), None)
+                if 0 < (shared := len(ours & theirs)) < min(len(ours), len(theirs)):
+                    line = epoch.location or loader.trained[0].location
+                    self.report("splits overlap", line, "data", shared=shared, samples=len(theirs))

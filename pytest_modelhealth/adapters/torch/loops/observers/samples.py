@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sized
+from collections.abc import Sized
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -27,9 +27,7 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
 from pytest_modelhealth.adapters.torch.loops.shuffles import line_of_shuffle, orders
 from pytest_modelhealth.checks.kinds import data_leak, lost_samples, repeated_data
-from pytest_modelhealth.checks.kinds.data_leak import Overlap
-from pytest_modelhealth.checks.kinds.lost_samples import OneSample
-from pytest_modelhealth.checks.kinds.repeated_data import RankBatches, Repeat
+from pytest_modelhealth.checks.kinds.repeated_data import RankBatches
 
 _EARLY = 3  # batches, of which every input is looked at
 _FEWEST_SEEN = 16  # samples, for a share of them to mean anything
@@ -127,16 +125,34 @@ class Samples(Observer):
             samples, step, location = batches[0]
             if digests := list(feed.digests.values()):
                 log.note(RankBatches, [RankBatches(digests=digests, location=location)])
-            again = next((one.step for one in batches[1:] if one.samples == samples), None)
-            if feed.reshuffle and again:
-                fact = Repeat(cause="shuffle", location=feed.reshuffle, step=again, earlier=step)
-                log.note(Repeat, [fact])
-            log.note(Repeat, _replays(batches, feed.resumes))
+            if feed.reshuffle and any(one.samples == samples for one in batches[1:]):
+                self.report("same shuffle", feed.reshuffle, "data", earlier=step)
+            for start, had_more in feed.resumes.items():
+                if what := _replay([one.samples for one in batches], start, had_more):
+                    self.report(what, batches[start].location, "data", earlier=step)
             if model.subject.input_spec.batch_dim is not None:
                 if feed.rows_are_alike and len(samples) >= FEWEST_SAMPLES:
-                    log.note(OneSample, [OneSample(samples=len(samples), location=location)])
-                if evaluations := feed.evaluated.read():
-                    log.note(Overlap, _overlaps(batches, evaluations))
+                    self.report("rows are copies", location, "data", samples=len(samples))
+                self._compare(batches, feed.evaluated.read())
+
+    def _compare(self, batches: list[_Batch], evaluations: list[_Batch]) -> None:
+        """Samples are held out if the training goes round its data again and does not meet them."""
+        trained, again, new = set[int](), 0, 0
+        for samples, *_ in batches if evaluations else ():
+            if _has_repeats(samples):
+                return  # there are so few that they may be alike by chance
+            if again or not trained.isdisjoint(samples):
+                again, new = again + len(samples), new + len(set(samples) - trained)
+            trained.update(samples)
+        evaluated = {sample for batch in evaluations for sample in batch.samples}
+        if evaluated <= trained and len(evaluated) >= _FEWEST_SEEN:
+            self.report("nothing held out", evaluations[0].location, "data", samples=len(evaluated))
+        elif len(evaluated & trained) < 0.9 * len(trained):  # else it is a pass over all the data
+            for samples, _, location in evaluations:
+                count, shared = len(samples), sum(one in trained for one in samples)
+                expected = again * (1 - shared / count)  # new ones, had it been training data
+                if shared >= max(FEWEST_SAMPLES, count / 10) and expected >= max(6, 4 * new):
+                    self.report("splits overlap", location, "data", shared=shared, samples=count)
 
 
 def _is_one_row(batch: Tensor) -> bool:
@@ -156,44 +172,16 @@ def _has_more(batches: int, batch: Tensor) -> bool:
     return any(is_larger(value) for _, value in variables())
 
 
-def _replays(batches: list[_Batch], resumes: dict[int, bool]) -> Iterator[Repeat]:
-    fed = [one.samples for one in batches]
-    for start, had_more in resumes.items():
-        before, after = fed[:start], fed[start : 2 * start + 1]
-        is_replay = min(start, len(after)) > 1 and after[:start] == before[: len(after)]
-        # The end of an unshuffled epoch shows in a batch that comes round again.
-        if is_replay and before[0] not in (*before[1:], *after[start:]):
-            was_shuffled = _has_repeats([sample for batch in before for sample in batch])
-            yield Repeat(
-                cause="resume",
-                location=batches[start].location,
-                step=batches[start].step,
-                earlier=batches[0].step,
-                is_certain=had_more or was_shuffled or len(after) > start,
-            )
+def _replay(fed: list[list[int]], start: int, had_more: bool) -> str | None:
+    before, after = fed[:start], fed[start : 2 * start + 1]
+    is_replay = min(start, len(after)) > 1 and after[:start] == before[: len(after)]
+    # The end of an unshuffled epoch shows in a batch that comes round again.
+    if not is_replay or before[0] in (*before[1:], *after[start:]):
+        return None
+    was_shuffled = _has_repeats([sample for batch in before for sample in batch])
+    is_certain = had_more or was_shuffled or len(after) > start
+    return "resume replays" if is_certain else "may begin an epoch"
 
 
 def _has_repeats(samples: list[int]) -> bool:
     return len(set(samples)) < 0.9 * len(samples)
-
-
-def _overlaps(batches: list[_Batch], evaluations: list[_Batch]) -> Iterator[Overlap]:
-    """Samples are held out if the training goes round its data again, and does not meet them."""
-    trained, again, new = set[int](), 0, 0
-    for samples, *_ in batches:
-        if _has_repeats(samples):
-            return  # they are so few that they may fall alike by chance
-        if again or not trained.isdisjoint(samples):
-            again, new = again + len(samples), new + len(set(samples) - trained)
-        trained.update(samples)
-    evaluated = {sample for batch in evaluations for sample in batch.samples}
-    if evaluated <= trained and len(evaluated) >= _FEWEST_SEEN:
-        _, step, location = evaluations[0]
-        yield Overlap(shared=len(evaluated), samples=len(evaluated), location=location, step=step)
-    elif len(evaluated & trained) < 0.9 * len(trained):  # else it is a pass over all of the data
-        for samples, step, location in evaluations:
-            count, shared = len(samples), sum(one in trained for one in samples)
-            expected = again * (1 - shared / count)  # new ones, had it been training data
-            if shared >= max(FEWEST_SAMPLES, count / 10) and expected >= max(6, 4 * new):
-                yield Overlap(shared=shared, samples=count, location=location, step=step)
-                return

@@ -28,7 +28,7 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
 )
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
 from pytest_modelhealth.adapters.torch.loops.patching import patched
-from pytest_modelhealth.checks.kinds.repeated_data import KIND, RankDraws, Repeat
+from pytest_modelhealth.checks.kinds.repeated_data import KIND, RankDraws
 
 _EARLY = 3  # backward passes, in which it is learnt whether every step draws
 _MOST_SEEDS = 2  # for one batch. More are a seed for each sample, which fixes it on purpose
@@ -48,7 +48,6 @@ class _Seeding:
 class _Stream:
     """A global generator."""
 
-    name: str
     mark: str | int | None = None  # its state before this batch's draws, or else torch's seed
     seeding: _Seeding | None = None
     always_draws: bool = False
@@ -60,12 +59,11 @@ class Seeds(Observer):
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._torch, self._numpy, self._python = map(_Stream, ("torch", "numpy", "Python"))
+        self._torch, self._numpy, self._python = _Stream(), _Stream(), _Stream()
         self._streams = self._torch, self._numpy, self._python
         self._passes = 0
         self._batch: list[Tensor] | None = None  # of the first call since the last backward pass
         self._first_batch = ""
-        self._found: dict[str | None, Repeat] = {}
         self._draws: list[str] = []
 
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
@@ -147,7 +145,6 @@ class Seeds(Observer):
         self._mark()
 
     def finish(self) -> None:
-        self.loop.log.note(Repeat, self._found.values())
         self.loop.log.note(RankDraws, [RankDraws(states=self._draws)] if self._draws else [])
 
     def _mark(self) -> None:
@@ -161,10 +158,7 @@ class Seeds(Observer):
             return
         is_trainings = not seeding.is_preview or stream.always_draws or seeding.at_call != state
         if is_trainings or last[2] == batch != self._first_batch:
-            fact = Repeat(
-                cause="seed", by=stream.name, location=seeding.location, step=step, earlier=last[3]
-            )
-            self._found.setdefault(seeding.location, fact)
+            self.report("seeded again", seeding.location, "data", earlier=last[3])
 
     def _has_moved(self, stream: _Stream) -> bool:
         if isinstance(stream.mark, int):
