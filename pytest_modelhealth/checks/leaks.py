@@ -54,6 +54,11 @@ class Leak(Site, Fact):
     in_training: bool = False  # through the batch's statistics
     is_inferred: bool = False  # nobody promised that there is no such leak
 
+    @property
+    def is_usual(self) -> bool:
+        """Published speech and text models let a window reach over the edge of their padding."""
+        return self.is_inferred and "conv" in (self.operation or "")
+
     @classmethod
     def key(cls) -> str:
         return cls.kind

@@ -74,12 +74,13 @@ class Probes:
             with self._log.measuring(probe.kind):
                 self._enter(probe, probe.at_start(part))
 
-    def at_end(self, part: Adapter) -> None:
+    def at_end(self, part: Adapter) -> Evaluation:
         trained = Evaluation(part)
         for probe in self._probes:
             with self._log.measuring(probe.kind):
                 self._enter(probe, probe.at_end(trained))
                 self._log.note(probe.gives, ())
+        return trained
 
     def _enter(self, probe: Probe, facts: Iterable[Fact]) -> None:
         for fact in facts:

@@ -390,7 +390,7 @@ def last_position_is_padding(bug):
 def path_dropped_in_eval_mode(bug):
     def forward(x, m):
         kept = torch.rand(len(x), 1) > 0.02 if m.training or bug else 1
-        return x + kept * m.branch(x)
+        return x + kept * m.branch(x) / (0.98 if m.training else 1)
 
     return classifier(odd=Apply(forward, branch=dense()))
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -13,21 +15,25 @@ import torch
 from pytest_modelhealth.adapters.limits import is_dormant
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall, Recorder
 from pytest_modelhealth.adapters.torch.intercept import listening
-from pytest_modelhealth.adapters.torch.layout import Weight
-from pytest_modelhealth.adapters.torch.probes import gradients, schedules
+from pytest_modelhealth.adapters.torch.layout import Layer, Weight
+from pytest_modelhealth.adapters.torch.probes import gradients, routes, schedules
 from pytest_modelhealth.adapters.torch.probes.adapter import TorchAdapter
-from pytest_modelhealth.adapters.torch.probes.calls import Stack
+from pytest_modelhealth.adapters.torch.probes.backwards import Backwards
+from pytest_modelhealth.adapters.torch.probes.calls import Op, Stack
+from pytest_modelhealth.adapters.torch.probes.norms import Norms
 from pytest_modelhealth.adapters.torch.probes.origins import find_origin
 from pytest_modelhealth.adapters.torch.probes.sequences import dense_inputs, is_time_first
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Replay, Subject, blaming
+from pytest_modelhealth.adapters.torch.probes.unread import LEAST_SHARE, Graph, unread_units
 from pytest_modelhealth.adapters.torch.probes.watcher import UNIT_KINDS, Watcher
+from pytest_modelhealth.checks.check import Evaluation
 from pytest_modelhealth.checks.kinds.dead_units import TrainedUnits
 from pytest_modelhealth.checks.kinds.no_gradient import Choice, MissingGradient
 from pytest_modelhealth.checks.kinds.not_updated import ZeroRate
 from pytest_modelhealth.checks.kinds.unregistered import UnregisteredTensor
 from pytest_modelhealth.checks.probing import Probes
 from pytest_modelhealth.compare.adapter import CannotProbe
-from pytest_modelhealth.dump.facts import FirstBatch, LossCall, Units
+from pytest_modelhealth.dump.facts import Fact, FirstBatch, LossCall, Units
 from pytest_modelhealth.dump.records import Chunk
 from pytest_modelhealth.dump.statistics import (
     ABS_SUM,
@@ -75,6 +81,13 @@ class Prober:
         self._zero_rates = 0  # steps in which every rate was 0
         self._gradient_squares = np.zeros(0)  # the largest so far, by tensor id
         self._broken = False
+        self._works_in_place = False
+        self._drawing: dict[Layer, None] = {}  # those whose own code draws in training
+        self._backwards = Backwards()
+        self._norms: Norms
+        self._reloading = (
+            routes.Reloading(self._subject) if self._subject.wants("mismatch") else None
+        )
 
     @contextmanager
     def watching(self) -> Iterator[Callable[[torch.Tensor], None]]:
@@ -89,8 +102,27 @@ class Prober:
         stack = Stack(self._layout)
         stack.spares_fast_paths = True
         self._watcher = Watcher(self._subject, stack, self._recorder.activations)
-        with listening(stack.listener), self._watcher.watching():
+        self._watcher.on_call.append(partial(self._see, stack))
+        self._norms = Norms(self._layout)
+        with (
+            listening(stack.listener),
+            listening(self._norms.listener),
+            self._backwards.listening(),
+            self._watcher.watching(),
+        ):
             yield self._watcher.note_loss
+
+    def _see(self, stack: Stack, op: Op) -> None:
+        if op.name in routes.DRAWS and stack.frames and stack.frames[-1].layer.module.training:
+            self._drawing[stack.frames[-1].layer] = None
+        self._works_in_place |= op.kwargs.get("inplace") is True
+
+    def _measure(self, kind: str, facts: Iterable[Fact]) -> None:
+        """`facts` is a generator, so a kind that nobody wants costs nothing."""
+        if self._subject.wants(kind):
+            with self._subject.measuring(kind):
+                for fact in facts:
+                    self._subject.note(type(fact), [fact])
 
     def explains_errors(self) -> bool:
         """Whether a fault is known that makes later steps raise, and that fails the run anyway."""
@@ -140,9 +172,13 @@ class Prober:
         else:
             self._probe_gradients()
             self._probe_trained_units(calls)
+            if self._reloading:
+                self._measure("mismatch", self._reloading.load())
             for index, call in enumerate(calls[:MOST_CALLS]):
                 with self._adapter(call, is_main=not index) as adapter:
-                    self.probes.at_end(adapter)
+                    trained = self.probes.at_end(adapter)
+                    if not index:
+                        self._probe_routes(trained, call)
                 predictions += [] if index else adapter.predictions
         if len(calls) > MOST_CALLS:
             subject.skip(f"only {MOST_CALLS} parts of the model were probed", *self.probes.kinds)
@@ -211,12 +247,35 @@ class Prober:
             absent = (w for w, count in counts if not count and not w.info.flattened)
             if unreached := [w for w in absent if w.info.trainable]:
                 self._idle = gradients.read_first_pass(watcher, unreached)
+            self._probe_first_pass(watcher, rows, replay)
         # Training soon bends a norm's gains, which hides that its mean carried nothing.
         cancels = watcher is not None and watcher.sums.cancel_somewhere()
         for index, call in enumerate(() if self._broken else self._calls()[:MOST_CALLS]):
             adapter = self._adapter(call, is_main=not index, sums_cancel=cancels and not index)
             with suppress(CannotProbe), self._before_update(), adapter:  # said again at the end
                 self.probes.at_start(adapter)
+
+    def _probe_first_pass(self, watcher: Watcher, rows: Rows, replay: Replay) -> None:
+        subject, weights = self._subject, self._layout.trainable()
+        graph = Graph(chain(*watcher.outputs, watcher.loss_roots))
+        gradients = rows[_ids(weights, "grad")]
+        has_zeros = gradients[:, ZEROS] >= LEAST_SHARE * np.maximum(gradients[:, COUNT], 1)
+        self._measure("no-gradient", unread_units(graph, list(compress(weights, has_zeros))))
+        with suppress(CannotProbe), self._before_update():  # said at the end
+            if self._norms.calls:
+                self._measure("broken-norm", self._norms.faults(subject))
+            if not self._broken:
+                self._measure("mismatch", self._backwards.faults(subject, replay, graph))
+        self._norms.calls.clear()
+
+    def _probe_routes(self, trained: Evaluation, call: ModelCall) -> None:
+        if self._reloading:
+            self._measure("mismatch", self._reloading.compare(trained, call))
+        self._measure("mismatch", routes.unpadded(self._subject, trained, call))
+        if self._works_in_place:
+            self._measure("mismatch", routes.out_of_place(trained))
+        if self._drawing:
+            self._measure("mismatch", routes.unscaled_drops(trained, self._drawing))
 
     def _adapter(
         self, call: ModelCall, *, is_main: bool, sums_cancel: bool = False

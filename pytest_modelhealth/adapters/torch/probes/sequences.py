@@ -34,7 +34,7 @@ class Sequences:
     axes: tuple[int, int]  # of its samples and of its positions
     real: Tensor  # sample by position, on the host: what is not padding
     name: str = ""  # of the input that this was inferred from, if it was
-    lengths: Any = None  # that input, if it holds lengths
+    marker: Any = None  # the mask, or the lengths
 
 
 def dense_inputs(call: ModelCall) -> list[Tensor]:
@@ -68,6 +68,20 @@ def unpadded(call: ModelCall, batch_axis: int, prediction: Sequence[int]) -> Seq
     return Sequences(main, (batch_axis, axis), real)
 
 
+def padding(call: ModelCall, batch_axis: int, key: str | int | None) -> Sequences | None:
+    """As the option `padding_mask` says."""
+    if key is None:
+        return inferred_padding(call, batch_axis)
+    return None if key is False else promised_padding(call, batch_axis, key)
+
+
+def _candidates(call: ModelCall, axis: int) -> list[Tensor]:
+    """What a mask may be about: the main input, or else another, as a prompt beside an image."""
+    main = main_input(call, axis)
+    others = (t for t in dense_inputs(call) if t is not main and t.ndim > axis and not is_mask(t))
+    return [main, *others]
+
+
 def promised_padding(call: ModelCall, batch_axis: int, key: str | int) -> Sequences:
     given = _arguments(call)
     mask = (dict(enumerate(call.args)) | given).get(key)
@@ -76,8 +90,9 @@ def promised_padding(call: ModelCall, batch_axis: int, key: str | int) -> Sequen
             f"padding_mask={key!r} must name an input with a batch and a position axis."
             f"{did_you_mean(key, given)} The inputs are {', '.join(given) or 'unnamed'}."
         )
-    if found := next(_fitted(main_input(call, 1), batch_axis, (mask != 0).cpu()), None):
-        return found
+    for tensor in _candidates(call, 1):
+        if found := next(_fitted(tensor, batch_axis, (mask != 0).cpu()), None):
+            return replace(found, marker=mask)
     raise CannotProbe(f"the padding mask's shape {tuple(mask.shape)} fits no input")
 
 
@@ -85,16 +100,21 @@ def inferred_padding(call: ModelCall, batch_axis: int) -> Sequences | None:
     """From a mask of either polarity or from lengths, wherever it stands among the inputs."""
     if len(given := _arguments(call)) < 2 or not any(t.ndim > 1 for t in dense_inputs(call)):
         return None
-    main, found = main_input(call, max(1, batch_axis)), []
-    for name, value in given.items():
-        if value is not main and not _OF_SOMETHING_ELSE.search(name):
-            for sequences, is_named in _readings(main, batch_axis, name, value):
-                is_filled = _is_filled(sequences)
-                if is_filled or is_named:
-                    # The longest sample has no padding, and none is all padding.
-                    score = bool(sequences.real.any(1).all()), is_filled
-                    found.append((score, replace(sequences, name=name)))
-    return max(found, key=lambda pair: pair[0])[1] if found else None
+    markers = {name: one for name, one in given.items() if not _OF_SOMETHING_ELSE.search(name)}
+    for index, main in enumerate(_candidates(call, max(1, batch_axis))):
+        found = []
+        for name, value in markers.items():
+            # Beside a further input only a mask will do, which fits it by shape and not by size.
+            if value is not main and (not index or getattr(value, "ndim", 0) > 1):
+                for sequences, is_named in _readings(main, batch_axis, name, value):
+                    is_filled = _is_filled(sequences)
+                    if is_filled or is_named:
+                        # The longest sample has no padding, and none is all padding.
+                        score = bool(sequences.real.any(1).all()), is_filled
+                        found.append((score, replace(sequences, name=name, marker=value)))
+        if found:
+            return max(found, key=lambda pair: pair[0])[1]
+    return None
 
 
 def _readings(main: Tensor, axis: int, name: str, value: Any) -> Iterator[tuple[Sequences, bool]]:
@@ -108,7 +128,7 @@ def _readings(main: Tensor, axis: int, name: str, value: Any) -> Iterator[tuple[
         fitting = [one for one in others if main.shape[one] >= tensor.max()]
         for other in sorted(fitting, key=lambda one: bool(main.shape[one] != tensor.max()))[:1]:
             real = torch.arange(main.shape[other]) < tensor[:, None]
-            sequences = Sequences(main, (axis, other), real, lengths=value)
+            sequences = Sequences(main, (axis, other), real)
             yield sequences, bool(_OF_LENGTHS.search(name))
     elif tensor.squeeze().ndim == 2 and is_mask(tensor):
         flags = tensor.squeeze() != 0

@@ -158,11 +158,11 @@ def other_padding(call: ModelCall, sequences: Sequences) -> Variant:
         vectors = OtherVectors(call.layer, call.args, call.kwargs, ids, other_ids)
         gentler.append(replace(variant, batch=vectors))
     if sequences.name and real[:, 0].all():
-        gentler.append(_without_padding(call, sequences))
+        gentler.append(without_padding(call, sequences))
     return replace(variant, gentler=gentler)
 
 
-def _without_padding(call: ModelCall, sequences: Sequences) -> Variant:
+def without_padding(call: ModelCall, sequences: Sequences, *, everywhere: bool = True) -> Variant:
     """Cut to the shortest sample. A model may count on what padding holds, such as zeros."""
     (samples, length), main = sequences.real.shape, sequences.tensor
     shortest, row = (int(one) for one in sequences.real.sum(1).min(0))
@@ -170,9 +170,10 @@ def _without_padding(call: ModelCall, sequences: Sequences) -> Variant:
     for tensor in dense_inputs(call):
         axes = [axis for axis, size in enumerate(tensor.shape) if size == length]
         axes = [axis for axis in axes if axis != sequences.axes[0] or samples != length]
-        if tensor is sequences.lengths:
+        is_marker = tensor is sequences.marker
+        if is_marker and tensor.ndim == 1:
             cut[id(tensor)] = tensor.clamp(max=shortest)
-        elif tensor is not main and tensor.ndim > 1 and axes:
+        elif tensor is not main and tensor.ndim > 1 and axes and (everywhere or is_marker):
             cut[id(tensor)] = tensor.narrow(axes[0], 0, shortest).contiguous()
     region = Region(partial(_sample, samples, row))
 
