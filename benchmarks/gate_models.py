@@ -82,6 +82,28 @@ class Experts(nn.Module):
         return out * (1 + weight if "ungated" in self.edits else weight)
 
 
+class TopTwo(nn.Module):
+    """Each row goes to two of four experts."""
+
+    def __init__(self, edits):
+        super().__init__()
+        self.edits, self.router = edits, nn.Linear(WIDTH, 4, bias=False)
+        self.experts, self.head = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(WIDTH, CLASSES)
+        torch.rand(int("redrawn" in edits))
+
+    def forward(self, x):
+        by_hand = "summed" in self.edits
+        scores = (x[:, None] * self.router.weight).sum(-1) if by_hand else self.router(x)
+        top, chosen = scores.topk(2)
+        if "dense" in self.edits:
+            gates = scores.softmax(-1) * torch.zeros_like(scores).scatter(1, chosen, 1.0)
+            gates = gates / gates.sum(-1, keepdim=True)
+        else:
+            gates = torch.zeros_like(scores).scatter(1, chosen, top.softmax(-1))
+        outputs = F.relu(self.experts(x)).unflatten(-1, (4, WIDTH))
+        return self.head((outputs * gates[..., None]).sum(1))
+
+
 class Block(nn.Module):
     def __init__(self, edits, feed_forward):
         super().__init__()
@@ -214,7 +236,8 @@ class UNet(nn.Module):
         def stage(fan_in, fan_out, norm=True):
             conv = nn.Conv2d(fan_in, fan_out, 3, padding=1, bias="no idle bias" not in edits)
             padding = [nn.Identity()] if "shifted" in edits else []
-            norms = [nn.BatchNorm2d(fan_out)] if norm else []
+            momentum = 0.0 if "no momentum" in edits else 0.1
+            norms = [nn.BatchNorm2d(fan_out, momentum=momentum)] if norm else []
             return nn.Sequential(*padding, conv, *norms, nn.ReLU(inplace="shifted" in edits))
 
         if "shifted" in edits:
@@ -225,6 +248,8 @@ class UNet(nn.Module):
 
     def forward(self, images):
         pool = F.avg_pool2d if "mean pool" in self.edits else F.max_pool2d
+        if "channels last" in self.edits:
+            images = images.contiguous(memory_format=torch.channels_last)
         first = self.down1(images)
         second = self.down2(pool(first, 2))
         x = F.interpolate(self.middle(F.max_pool2d(second, 2)), scale_factor=2)

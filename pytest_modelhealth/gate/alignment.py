@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
+from operator import ne
 from typing import Generic, NamedTuple, TypeVar
 
 from pytest_modelhealth.dump.names import lineage, parent_of
@@ -31,7 +32,8 @@ def unlikeness(old: Bands, new: Bands, keys: Sequence[str]) -> float:
     worst = -1.0
     for key in keys:
         if key in old and key in new:
-            width = MEASURES[key].floor + 2 * max(old[key].spread, new[key].spread)
+            measure, spread = MEASURES[key], max(old[key].spread, new[key].spread)
+            width = measure.floor + (2 * spread if old[key].seeds > 1 else measure.luck)
             worst = max(worst, abs(old[key].mean - new[key].mean) / width)
     return _UNKNOWN if worst < 0 else worst / (worst + 1)
 
@@ -251,7 +253,8 @@ def _unlike_layers(old: Layer, new: Layer) -> float:
 
 def _layer_cost(old: Layer, new: Layer) -> float:
     names = (old.name != new.name) + (_leaf(old.name) != _leaf(new.name))
-    return _unlike_layers(old, new) + 0.05 * names + 0.1 * (old.module != new.module)
+    forms = ((one.module, [weight.shape for weight in one.weights]) for one in (old, new))
+    return _unlike_layers(old, new) + 0.05 * names + 0.1 * sum(map(ne, *forms))
 
 
 def _group_cost(olds: Sequence[Layer], news: Sequence[Layer]) -> float | None:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from pytest_modelhealth.compare.traces import Event, Trace
 from pytest_modelhealth.compare.values import Values
 from pytest_modelhealth.dump.names import join
 from pytest_modelhealth.errors import ModelHealthError
@@ -44,10 +46,40 @@ def write_baseline(path: Path, test: str, profile: Profile) -> None:
     layers = _listed([_entry(one, profile.seeds) for one in profile.layers], "  ")
     values = ",\n".join(
         f'    "{key}": {_listed(value, "    ") if isinstance(value, list) else _json(value)}'
-        for key, value in (profile.values or Values()).plain().items()
+        for key, value in _without_repeats_of_eval(profile.values or Values()).plain().items()
     )
     text = f'{{\n{"".join(lines)}  "layers": {layers},\n  "values": {{\n{values}\n  }}\n}}\n'
     write_atomically(path, text)
+
+
+def _forward_of(trace: Trace) -> list[Event]:
+    return [event for event in trace.events if event.operation in ("input", "output")]
+
+
+def _without_repeats_of_eval(values: Values) -> Values:
+    """Most models run alike in both modes, and the file then has their layers once."""
+    if not {"eval", "train"} <= values.traces.keys():
+        return values
+    first, second = (_forward_of(values.traces[mode]) for mode in ("eval", "train"))
+    if [(one.key, one.sketch) for one in first] != [(one.key, one.sketch) for one in second]:
+        return values
+    rest = [
+        event
+        for event in values.traces["train"].events
+        if event.operation not in ("input", "output")
+    ]
+    return replace(values, traces=values.traces | {"train": Trace([], rest)})
+
+
+def _values(data: dict[str, Any]) -> Values:
+    values = Values.from_plain(data)
+    traces = values.traces
+    if traces and "start" not in traces:
+        raise KeyError("start")
+    if {"eval", "train"} <= traces.keys() and not _forward_of(traces["train"]):
+        traces["train"].events[:0] = map(replace, _forward_of(traces["eval"]))
+        values.rounding["train"] = values.rounding["eval"] | values.rounding["train"]
+    return values
 
 
 def _listed(rows: list[Any], indent: str) -> str:
@@ -190,9 +222,7 @@ def _whole(value: Any, least: int, most: float = math.inf) -> int:
 
 
 def _profile(data: dict[str, Any]) -> Profile:
-    values = None if _whole(data["version"], 1) == 1 else Values.from_plain(data["values"])
-    if values and values.traces and "start" not in values.traces:
-        raise KeyError("start")
+    values = None if _whole(data["version"], 1) == 1 else _values(data["values"])
     seeds = _whole(data["seeds"], 1, _MOST_SEEDS)
     layers = [_layer(entry, seeds) for entry in _typed(data["layers"], list)]
     if not layers:

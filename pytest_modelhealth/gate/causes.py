@@ -53,6 +53,7 @@ class Change(Enum):
     MODE = "a call of train() or eval() was added or lost."
     FORWARD = "the model changed in a way that only its real weights or its state bring out."
     BUFFER = "a momentum, or when the model is in train mode, changed."
+    COPY = "the decay or the formula of a moving average, or of a target network, changed."
     LATER = "something that only training brings out has changed."
 
 

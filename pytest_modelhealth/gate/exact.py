@@ -42,6 +42,7 @@ _IN_STEPS = {
     "loss": ("loss", "the forward pass is as before, and the loss differs", Change.LOSS),
     "gradient": ("optimizer", "the loss is as before, and the gradient differs", Change.GRADIENT),
     "update": ("optimizer", "the gradient is as before, and the update differs", Change.STEP),
+    "buffer": ("optimizer", "the update of a copy of the model differs", Change.COPY),
 }
 
 
@@ -113,7 +114,7 @@ class ByValue:
         allowed = list(filter(self._is_allowed, self._found))
         causes = [*banded.causes, *(cause for cause in self._found if cause not in allowed)]
         return Judgement(
-            banded.comparison,
+            self._comparison,
             sorted(causes, key=lambda one: (one.kind != "structure", one.change is Change.RATE)),
             [*banded.allowed, *allowed],
             method="values" if self._is_compared else "bands",
@@ -172,6 +173,9 @@ class ByValue:
             self._unjudged.append(self._old.missing or new.missing)
         elif alignment.added or alignment.removed:
             modes.remove("eval")  # a bias that batch norm cancels still counts there, untrained
+        for olds, news in alignment.layers:  # the run may have found better partners
+            if len(olds) == len(news) == 1 and olds[0].weights and olds[0].module and new.heirs:
+                self._names[olds[0].name] = self._owner(olds[0].weights[0].key, new)
         is_half = self._comparison.new.precision != "fp32" or self._old.is_half
         for mode in modes:
             self._is_compared = True
@@ -258,7 +262,7 @@ class ByValue:
         """Layers go by their new names. Parameters go by their old ones, as they were dealt."""
 
         def renamed(layer: str, role: str, number: int) -> tuple[str, str, int]:
-            if role == "buffer":
+            if role == "buffer" and layer:
                 layer = join(self._names.get(parent_of(layer), "?"), layer.rpartition(".")[2])
             elif role not in OF_TENSORS and "steps" not in name:
                 layer = self._names.get(layer, "?")
@@ -313,13 +317,13 @@ class ByValue:
         if standing:
             there = [pair for pair in there if pair[0] in standing]
         found = replace(found, differing=tuple(there))
-        if is_buffer:
+        if is_buffer and owners:
             what = f"the change of its {there[0][0].layer.rpartition('.')[2]} in training differs"
             return self._cause(found, owners[there[0][0]], what, Change.BUFFER, "")
         layer, what, change = _IN_STEPS[role]
         layer = common_ancestor([owners[e] for e in standing or owners] or [""]) or layer
         cause = self._cause(found, layer, what, change, "")
-        cause.step = step
+        cause.step = None if is_buffer else step
         return cause
 
     def _cause(self, found: Difference, layer: str, what: str, change: Change, when: str) -> Cause:

@@ -78,7 +78,7 @@ def test_canonical_numbers_never_change():
     assert canonical("weight", (2, 2)).ravel().tolist() == pytest.approx(
         [-0.44804272, 1.20193255, -1.20473754, 1.12183976]
     )
-    assert sketch(np.arange(3000.0)).projections[:2] == pytest.approx([442.5869, 783.6395])
+    assert sketch(np.arange(3000.0)).projections[:2] == pytest.approx([-667.7836, -1958.5763])
 
 
 @pytest.mark.parametrize("size", [5, 1000, 100_000])

@@ -1,30 +1,24 @@
-from functools import cache, partial
-
 import pytest
 
-from benchmarks.gate_changes import HARMS, REFACTORS, profile
-from pytest_modelhealth.gate.judgement import judge_with_reruns, sample
+from benchmarks.gate_changes import HARMS, REFACTORS, judged
 
 SLOW = "24 layers"  # left to the benchmark
 
 
-@cache
-def baseline(family):
-    run = partial(profile, family, ())
-    return sample(run(0), run)
-
-
-def causes(change):
-    run = partial(profile, change.family, change.edits)
-    return judge_with_reruns(baseline(change.family), run(0), run).causes
+@pytest.fixture(scope="module")
+def baselines(tmp_path_factory):
+    return tmp_path_factory.mktemp("baselines")
 
 
 @pytest.mark.parametrize("change", [one for one in REFACTORS if one.family != SLOW], ids=str)
-def test_a_refactor_passes(change):
-    assert [(cause.layer, cause.message) for cause in causes(change)] == []
+def test_a_refactor_passes_by_value(change, baselines):
+    result, findings = judged(change, 0, baselines)
+    assert [(one.layer, one.message) for one in findings] == []
+    assert (result["method"], result["outcome"]) == ("values", "unchanged")
 
 
 @pytest.mark.parametrize("change", [one for one in HARMS if one.family != SLOW], ids=str)
-def test_a_harmful_change_is_blocked_with_its_culprit_first(change):
-    first = causes(change)[0]
-    assert change.blames(first.layer), first
+def test_a_harmful_change_is_blocked_with_its_culprit_first(change, baselines):
+    result, findings = judged(change, 0, baselines)
+    assert change.blames(findings[0].layer), findings[0]
+    assert result["runs"] <= 4

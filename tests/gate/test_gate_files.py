@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+from fnmatch import fnmatch
 
 import pytest
 from hypothesis import given
@@ -16,6 +18,42 @@ from tests.support.paths import ROOT
 
 SAMPLE = ROOT / "tests" / "samples/baseline-v1.json"
 TEXT = SAMPLE.read_text()
+SECOND = SAMPLE.with_name("baseline-v2.json")
+SECOND_TEXT = SECOND.read_text()
+
+
+@pytest.mark.parametrize(
+    ("sample", "said", "culprit"),
+    [
+        (SAMPLE, "*within the bands*To compare by value*", "blocks.0.mlp.2"),
+        (SECOND, "*matches its baseline*", "blocks.0"),
+    ],
+    ids=["version 1", "version 2"],
+)
+def test_a_stored_baseline_of_each_version_gates(pytester, monkeypatch, sample, said, culprit):
+    project = Project(pytester, monkeypatch)
+    (project.path / "test_it.py").unlink()
+    shutil.copytree(
+        ROOT / "examples/gated",
+        project.path,
+        dirs_exist_ok=True,
+        ignore=shutil.ignore_patterns("__pycache__"),
+    )
+    shutil.copy(sample, project.baseline)
+    project.gate().assert_outcomes(passed=1)
+    assert fnmatch(project.report()[0]["gate"]["message"], said)
+    project.update()
+    assert read_baseline(project.baseline).has_values
+    shutil.copy(sample, project.baseline)
+    source = project.path / "language_model.py"
+    source.write_text(source.read_text().replace("x + self.mlp", "self.mlp"))
+    project.gate()
+    assert project.findings() == [("drift", culprit)]
+
+
+def test_a_version_2_baseline_is_written_back_byte_for_byte(tmp_path):
+    write_baseline(tmp_path / "b.json", json.loads(SECOND_TEXT)["test"], read_baseline(SECOND))
+    assert (tmp_path / "b.json").read_text() == SECOND_TEXT
 
 
 def test_a_version_1_baseline_is_read_and_written_back_as_it_was(tmp_path):
@@ -40,12 +78,14 @@ DAMAGE = {
     "a list": ("[]", "type dict"),
     "no keys": ("{}", "lacks the key 'version'"),
     "no layers": (json.dumps(json.loads(TEXT) | {"layers": []}), "no layer"),
-    "newer": (TEXT.replace('"version": 1', '"version": 2'), "Upgrade"),
+    "newer": (TEXT.replace('"version": 1', '"version": 3'), "Upgrade"),
     "nan": (re.sub(r'"loss": \[[^,]*', '"loss": [NaN', TEXT), "not a number"),
     "negative": (re.sub(r'("loss": \[[^,]*, )', r"\1-", TEXT), "not a number"),
     "misspelt": (TEXT.replace('"grad"', '"gard"'), "not a measure"),
     "repeated key": (TEXT.replace('"steps"', '"seed"'), "'seed' appears twice"),
     "repeated layer": (TEXT.replace('"head"', '"norm"'), "'norm' appears twice"),
+    "short sketch": (re.sub(r'("output": "\S+ )....', r"\1", SECOND_TEXT), "not a sketch"),
+    "misspelt value": (SECOND_TEXT.replace('"gradient"', '"gardient"'), "not a value"),
     "nested": ("[" * 100_000, "damaged"),
 }
 
@@ -111,7 +151,7 @@ def test_diff_compares_dumps_and_baselines(pytester, monkeypatch, capsys):
         assert diff(*map(str, pair))[0] == 0
     for pair in [(before, after), (old, after), (old, project.baseline)]:
         status, output = diff(*map(str, pair))
-        assert status == 1 and "drift in blocks.1.linear" in output
+        assert status == 1 and "drift in blocks.1" in output
     assert diff(before, after, "--tolerance=100")[0] == 0
     for wrong, said in [
         (short, "not comparable"),

@@ -162,9 +162,9 @@ def test_two_workers_give_what_one_process_does(project):
 
 def test_the_examples_committed_baseline_matches_and_blocks_a_lost_residual(pytester):
     shutil.copytree(ROOT / "examples/gated", pytester.path, dirs_exist_ok=True)
-    pytester.runpytest("--modelhealth").stdout.fnmatch_lines(["*Gate: passed*"])
+    pytester.runpytest("--modelhealth").stdout.fnmatch_lines(["*matches its baseline*"])
     model = pytester.path / "language_model.py"
     model.write_text(model.read_text().replace("return x + self.mlp", "return self.mlp"))
     linecache.checkcache()  # a new process would not know the old lines
     result = pytester.runpytest("--modelhealth")
-    result.stdout.fnmatch_lines(["E*drift in blocks.0.mlp*", "E*return self.mlp(self.norm2(x))"])
+    result.stdout.fnmatch_lines(["E*drift in blocks.0: *", "E*return self.mlp(self.norm2(x))"])

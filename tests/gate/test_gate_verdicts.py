@@ -49,11 +49,12 @@ def test_another_thread_count_costs_one_run_and_changes_no_byte(project):
     assert project.baselines() == before
 
 
-def test_a_refactor_passes_after_further_seeds_whose_progress_shows(gated):
+def test_weights_drawn_in_another_order_match_after_a_run_from_shared_weights(gated):
     gated.edit("reordered")
-    result = gated.gate()
-    result.assert_outcomes(passed=1)
-    result.stdout.fnmatch_lines(["modelhealth: up to 16 seeds for test_net: 1 2 3*"])
+    gated.gate().stdout.fnmatch_lines(["*matches its baseline (2 runs)*"])
+    gated.mark("optimizer=lambda m: torch.optim.Adam(m.parameters(), betas=(0.8, 0.999))")
+    gated.gate().assert_outcomes(failed=1)
+    assert (gated.findings(), gated.builds) == ([("drift", "optimizer")], 4)
 
 
 def test_a_lost_residual_is_blocked_with_its_line_and_can_be_accepted(gated):
@@ -62,14 +63,14 @@ def test_a_lost_residual_is_blocked_with_its_line_and_can_be_accepted(gated):
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(
         [
-            "E   drift in blocks.1.linear: *",
-            "E *layer *measure *before *after *change *allowed",
-            "E *blocks.2.norm *input rms *",
+            "E   drift in blocks.1: its input is as before, and its output differs by *",
+            "E *layer *measure *before *after *change",
+            "E *blocks.2.norm *input *",
             "E *nets.py:*update = torch.tanh(*",
             "E   To accept the change: pytest test_it.py::test_net --modelhealth-update",
         ]
     )
-    result.stdout.no_fnmatch_line("E *stem *input rms*")
+    result.stdout.no_fnmatch_line("E *stem *input*")
     gated.run().assert_outcomes(passed=1)
     gated.run("test_it.py::test_net", "--modelhealth-update").assert_outcomes(passed=1)
     gated.gate().assert_outcomes(passed=1)
@@ -136,11 +137,18 @@ def test_a_waiver_in_one_tower_leaves_the_other_to_be_judged(project):
         assert "allowed change in left" in project.report()[0]["skipped"]["drift"]
         project.edit(first, "right")
         project.gate()
-        assert project.findings() == [("drift", "right.2.linear")]
+        assert project.findings() == [("drift", "right.2")]
     project.write(TOWERS.replace('("drift", "structure")', '["structure"]'))
     project.edit("wide-left", "left")
     project.gate()
-    assert project.findings() == [("drift", "left.2.linear")]
+    assert project.findings() == [("drift", "left.2")]
+
+
+def test_a_waiver_hides_no_second_change_downstream(gated):
+    gated.mark('allow=[Allow("drift", "blocks.1", reason="on purpose")]')
+    gated.edit("residual", "flipped")
+    gated.gate().assert_outcomes(failed=1)
+    assert gated.findings() == [("drift", "blocks.2")]
 
 
 def test_an_allowed_freeze_or_rate_hides_no_other_change_of_the_optimizer(gated):
@@ -179,7 +187,7 @@ def test_a_waived_change_of_structure_leaves_the_drift_to_be_judged(gated):
     gated.gate().assert_outcomes(passed=1)
     gated.edit("frozen", "residual")
     gated.gate()
-    assert gated.findings() == [("drift", "blocks.1.linear")]
+    assert gated.findings() == [("drift", "blocks.1")]
 
 
 @pytest.mark.parametrize(
@@ -287,7 +295,7 @@ def test_callbacks_act_on_every_run_and_only_the_tests_own_is_judged(project):
         """
     )
     output = project.update("-s").stdout.str()
-    assert (output.count("heard check"), output.count("heard end"), project.builds) == (1, 1, 16)
+    assert (output.count("heard check"), output.count("heard end"), project.builds) == (1, 1, 4)
     assert initial_rms_of_head(project) == pytest.approx(3 / 48**0.5, rel=0.1)
     project.edit("residual")
     project.gate("-s").stdout.fnmatch_lines(["*heard end Finding(kind='drift'*"])
@@ -307,21 +315,25 @@ def initial_rms_of_head(project):
     return cell[0] if isinstance(cell, list) else cell
 
 
-@pytest.mark.parametrize(
-    "options, said",
-    [
-        ("model=Net()", "the weights are not those of the baseline"),
-        ("inputs=torch.randn(32, 8)", "the batch is not that of the baseline"),
-    ],
-)
-def test_randomness_outside_the_seed_widens_the_band_and_says_so(project, options, said):
-    project.mark(options)
-    torch.manual_seed(1)
+def test_an_unseeded_instance_is_compared_by_value_from_shared_weights(project):
+    project.mark("model=Net()")
+    project.update()
+    before = project.baselines()
+    project.gate().stdout.fnmatch_lines(["*matches its baseline (2 runs)*"])
+    project.update()
+    assert project.baselines() == before
+    project.edit("skip")
+    project.gate()
+    assert project.findings() == [("drift", "blocks.1")]
+
+
+def test_an_unseeded_batch_leaves_only_wide_bands_and_says_so(project):
+    project.mark("inputs=torch.randn(32, 8)")
     project.update()
     before = project.baselines()
     project.gate().assert_outcomes(passed=1)
     (test,) = project.report()
-    assert said in test["notes"][0]["message"] and "only a large change" in test["skipped"]["drift"]
+    assert "the batch is not that of the baseline" in test["skipped"]["drift"]
     assert test["gate"]["status"] == "partly compared" and "matches" not in test["gate"]["message"]
     project.update()
     assert project.baselines() == before
@@ -333,39 +345,13 @@ def test_an_instance_is_gated_around_its_own_weights(project):
     project.write("torch.manual_seed(3)\n@model_health(model=Net())\ndef test_net(): ...")
     project.update()
     project.gate().assert_outcomes(passed=1)
-    assert "no seed initialises this model again" in project.report()[0]["notes"][0]["message"]
+    assert project.report()[0]["gate"]["runs"] == 1
     project.edit("residual")
     project.gate()
-    assert project.findings() == [("drift", "blocks.1.linear")]
-
-
-@pytest.mark.parametrize("seeding, builds", [("pass", 16), ("torch.manual_seed(7)", 4)])
-def test_the_users_own_training_loop_is_gated(project, seeding, builds):
-    project.write(
-        f"""
-        def train():
-            {seeding}
-            model, x, y = Net(), torch.randn(32, 8), torch.randn(32, 4)
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-            while True:
-                optimizer.zero_grad()
-                torch.nn.functional.mse_loss(model(x), y).backward()
-                optimizer.step()
-
-        pytestmark = model_health(train=train)
-        def test_net(): ...
-        """
-    )
-    project.update().assert_outcomes(passed=1)
-    assert project.builds == builds
-    project.gate().assert_outcomes(passed=1)
-    assert project.builds == 1
-    project.edit("reordered", "frozen")
-    project.gate()
-    assert project.findings() == [("structure", "stem")]
+    assert project.findings() == [("drift", "blocks.1")]
 
 
 def test_a_change_in_the_backward_pass_alone_is_named_where_it_begins(gated):
     gated.edit("skip")
     gated.gate().assert_outcomes(failed=1)
-    assert gated.report()[0]["findings"][0]["layer"] == "blocks.1.norm"
+    assert gated.report()[0]["findings"][0]["layer"] == "blocks.1"

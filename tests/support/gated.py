@@ -21,6 +21,8 @@ class Block(nn.Module):
         update = torch.tanh(self.linear(self.norm(x)))
         if self.residual == "detached":
             return x.detach() + update
+        if self.residual == "flipped":
+            return x - update
         return x + update if self.residual else update
 
 class Net(nn.Module):
@@ -34,6 +36,8 @@ class Net(nn.Module):
         blocks = [Block(), Block("residual" not in EDITS), Block()]
         if "skip" in EDITS:
             blocks[1].residual = "detached"
+        if "flipped" in EDITS:
+            blocks[2].residual = "flipped"
         self.blocks = nn.Sequential(*([blocks[0]] * 3 if "shared" in EDITS else blocks))
         self.head = nn.Linear(16, 4)
         self.stem.requires_grad_("frozen" not in EDITS)

@@ -20,6 +20,7 @@ from pytest_modelhealth.adapters.torch.layout import Weight
 from pytest_modelhealth.adapters.torch.probes import sequences, variants
 from pytest_modelhealth.adapters.torch.probes.calls import Frame
 from pytest_modelhealth.adapters.torch.probes.gradients import switch_on
+from pytest_modelhealth.adapters.torch.probes.layers import epsilon_of
 from pytest_modelhealth.adapters.torch.probes.sequences import Sequences
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Subject, Trial, blaming
 from pytest_modelhealth.adapters.torch.probes.trace import Tracer
@@ -184,12 +185,10 @@ class TorchAdapter(ExitStack):
 
     def _nudge(self) -> None:
         generator = torch.Generator().manual_seed(0)
-        for tensor in (weight.tensor for weight in self._subject.layout.weights.values()):
-            if tensor.is_floating_point():
-                dtypes, device = [tensor.dtype], tensor.device.type
+        for name, weight in self._subject.layout.weights.items():
+            if (tensor := weight.tensor).is_floating_point():
                 with self._subject.autocast():
-                    dtypes += [torch.get_autocast_dtype(device)] * torch.is_autocast_enabled(device)
-                epsilon = max(torch.finfo(dtype).eps for dtype in dtypes)
+                    epsilon = epsilon_of(name, tensor)
                 signs = torch.randint(2, tensor.shape, generator=generator).to(tensor) * 2 - 1
                 tensor.data = tensor.data * (1 + epsilon * signs)
 

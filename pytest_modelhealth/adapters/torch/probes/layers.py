@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_modelhealth.adapters.devices import tf32_epsilon
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided, to_array
 from pytest_modelhealth.adapters.torch.layout import Layout
 from pytest_modelhealth.adapters.torch.probes.calls import Frame, Stack
@@ -31,6 +32,7 @@ class LayerTracer:
         self.trace = Trace([])
         self._stack, self._keep, self._backflow = stack, keep, backflow
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._lines: list[str | None] = [None]  # the last that each open call is known to have run
 
     def __enter__(self) -> LayerTracer:
         self._stack.on_enter.append(self._enter)
@@ -69,10 +71,12 @@ class LayerTracer:
 
     def _enter(self, frame: Frame) -> None:
         first = next(iter(values_in(frame.arguments)), None)
-        self.note("input", frame.layer.name, first, self._stack.location())
+        self._lines[-1] = self._stack.location()
+        self.note("input", frame.layer.name, first, self._lines[-1])
+        self._lines.append(frame.layer.node.definition or self._lines[-1])
 
     def _leave(self, frame: Frame, output: Any) -> None:
-        location = frame.layer.node.definition or self._stack.location()
+        location = self._lines.pop()
         name, first = frame.layer.name, next(iter(values_in(output)), None)
         is_wanted = self._backflow and not frame.layer.is_stock and not self._counts[name, "output"]
         if is_wanted and first is not None and first.grad_fn is not None:
@@ -110,11 +114,12 @@ def set_canonical(tensors: Mapping[str, Tensor]) -> None:
 def nudge(tensors: Mapping[str, Tensor], direction: int = 1) -> None:
     """Move each value by as much as rounding would: in autocast's dtype, if that is on."""
     for name, tensor in tensors.items():
-        change = nudges(name, tensor.shape, _epsilon(tensor)) * direction
+        change = nudges(name, tensor.shape, epsilon_of(name, tensor)) * direction
         tensor.data = tensor.data + tensor.data * torch.as_tensor(change).to(tensor)
 
 
-def _epsilon(tensor: Tensor) -> float:
+def epsilon_of(name: str, tensor: Tensor) -> float:
+    """Of the coarsest format that a weight is multiplied in."""
     device = tensor.device.type
     cast = [torch.get_autocast_dtype(device)] * torch.is_autocast_enabled(device)
-    return max(torch.finfo(dtype).eps for dtype in (tensor.dtype, *cast))
+    return max(tf32_epsilon(name, tensor), *(torch.finfo(one).eps for one in (tensor.dtype, *cast)))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from pytest_modelhealth.adapters.devices import RandomState, reseed
+from pytest_modelhealth.adapters.devices import RandomState, repeatable, reseed
 from pytest_modelhealth.adapters.locations import starts_user_code
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.intercept import announcing_forward, listening_alone
@@ -85,6 +85,7 @@ class Subject(ProbeLog):
                 listening_alone(trial.stack.listener),
                 announcing_forward(modules),
                 torch.enable_grad(),
+                repeatable(self.header.run.device),
             ):
                 warnings.simplefilter("ignore")
                 _set_mode(model, mode)

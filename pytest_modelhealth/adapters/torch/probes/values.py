@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -62,6 +62,7 @@ class ValueRecorder:
         self._updated: set[str] = set()
         self._before: dict[str, tuple[Array, Array]] = {}  # weights and their gradients
         self._buffers: dict[str, Array] = {}
+        self._copies: list[tuple[Tensor, Array]] = []
         self._random_state: RandomState | None = None
 
     def call_begins(self, layout: Layout, layer: Layer, args: Any, kwargs: Any) -> None:
@@ -83,6 +84,17 @@ class ValueRecorder:
         modes = [module.training for module in layer.module.modules()]
         self._parts["mode"].append(sketch(np.array([layer.module.training, all(modes)], float)))
         self._random_state = None if self._updates else RandomState()
+
+    def follow_copies(self, model: nn.Module, modules: Iterable[nn.Module]) -> None:
+        """Of these, the loop may update a twin of the model by hand, such as a moving average."""
+        own = list(model.parameters())
+        for module in () if self._plan.get("shared") else modules:
+            tensors = list(module.parameters()) if type(module) is type(model) else []
+            if [one.shape for one in tensors] == [one.shape for one in own]:
+                copies = (
+                    a for a, b in zip(tensors, own, strict=True) if a is not b and not a.is_meta
+                )
+                self._copies += [(one, to_array(one)) for one in copies]
 
     def call_done(self, output: Any) -> None:
         self._parts["prediction"] += _sketches(layers.values_in(output))
@@ -140,6 +152,9 @@ class ValueRecorder:
                     with np.errstate(invalid="ignore"):  # a mask of -inf has not moved
                         moved = np.nan_to_num(to_array(tensor) - start)
                     self._note("buffer", name, sketch(moved))
+        if not self._plan.get("shared"):
+            moves = [sketch(to_array(tensor) - start) for tensor, start in self._copies]
+            self._note("buffer", "", _together(moves))
         if self._dealings:
             self._values.traces["shared steps" if self._plan.get("shared") else "steps"] = (
                 self._steps

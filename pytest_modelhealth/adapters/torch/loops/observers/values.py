@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pytest_modelhealth.adapters.torch.loops.discovery import modules_within_reach
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
 from pytest_modelhealth.adapters.torch.probes.values import ValueRecorder
 
@@ -18,11 +19,16 @@ class Sketching(Observer):
         super().__init__(loop)
         plan = loop.options.sketching
         self._values = None if plan is None else ValueRecorder(plan)
+        self._roots: set[str] = set()
         self._loss: float | None = None
 
     def call_begins(self, call: OuterCall) -> None:
         if self._values and call.has_gradients:
-            self._values.call_begins(call.model.layout, call.layer, call.args, call.kwargs)
+            layout = call.model.layout
+            if layout.root not in self._roots and not layout.is_sharded:
+                self._roots.add(layout.root)
+                self._values.follow_copies(layout.model, modules_within_reach())
+            self._values.call_begins(layout, call.layer, call.args, call.kwargs)
 
     def call_done(self, call: OuterCall, output: Any) -> None:
         if self._values and call.has_gradients:
