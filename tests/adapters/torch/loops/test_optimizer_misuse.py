@@ -210,6 +210,24 @@ def test_usual_schedules(build, each):
     assert not notes(judged(scheduled, build, each, steps=8))
 
 
+def test_a_schedule_may_wait_for_a_warm_up_by_hand():
+    def loop():
+        model = mlp()
+        optimizer = Adam(model.parameters())
+        schedule = lr_scheduler.CosineAnnealingLR(optimizer, EPOCHS * BATCHES)
+        for epoch in range(EPOCHS):
+            for step in range(BATCHES):
+                if not epoch:
+                    optimizer.param_groups[0]["lr"] = 1e-3 * (step + 1) / BATCHES
+                optimizer.zero_grad()
+                loss_of(model, epoch * BATCHES + step).backward()
+                optimizer.step()
+                if epoch:
+                    schedule.step()
+
+    assert not notes(judged(loop))
+
+
 def test_a_loop_over_seeds_is_no_loop_over_epochs():
     def loop():
         for seed in range(5):

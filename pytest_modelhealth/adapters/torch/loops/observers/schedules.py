@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from pytest_modelhealth.adapters.tensors.unpacking import is_strided
 from pytest_modelhealth.adapters.torch.loops import discovery
 from pytest_modelhealth.adapters.torch.loops.nesting import ForLoop, enclosing_loops
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer
@@ -37,7 +38,7 @@ class _Schedule:
     depth: float = math.inf  # how many loops it was built in, if that was seen
     start: Any = None  # a copy, as it was at the first update
     loops: list[ForLoop] = field(default_factory=list)  # back then: over batches, over epochs, ...
-    batches: int = 0  # updates that were seen in that epoch
+    rates: list[object] = field(default_factory=list)  # of the updates seen in that epoch
 
 
 @dataclass
@@ -118,19 +119,19 @@ class Schedules(Observer):
         for scheduler, one in self._driving(optimizer):
             loops = list(enclosing_loops())
             if not one.positions:
-                is_timed = not isinstance(scheduler, ReduceLROnPlateau)
-                one.start, one.loops = detached(scheduler), loops * is_timed
+                one.loops = loops
+                one.start = detached(scheduler) if _is_foreseeable(scheduler) else None
                 if not one.has_stepped and discovery.is_never_stepped(scheduler):
                     self.report("idle schedule", one.location or self.loop.here())
-            if loops[1:] == one.loops[1:] and one.batches == len(one.positions):
-                one.batches += 1
+            if loops[1:] == one.loops[1:] and len(one.rates) == len(one.positions):
+                one.rates.append(_rates(optimizer))
             one.positions.append(_position(scheduler))
 
     def after_update(self, optimizer: Optimizer, *, was_skipped: bool) -> None:
         info = self.loop.optimizers.info(optimizer)
         if was_skipped:  # some loops then step the schedule, and some do not
             for _, one in self._driving(optimizer):
-                one.positions, one.batches = [], 0
+                one.positions, one.rates = [], []
         before = self._latest.get(info) or self._replaced_by(info)
         is_own = before is not None and before.info is info
         if before and not is_own:
@@ -138,7 +139,7 @@ class Schedules(Observer):
         self._latest[info] = _Ending(
             info,
             _settings(optimizer),
-            any(optimizer.state.values()),
+            _has_state(optimizer),
             _weights(optimizer),
             before.updates + 1 if before and is_own else 1,
             before is not None and not is_own and before.updates == 1,
@@ -155,9 +156,9 @@ class Schedules(Observer):
     def _check_restart(self, optimizer: Optimizer, info: OptimizerInfo) -> None:
         """Weights that were loaded from elsewhere, as for a federated client, start afresh."""
         before = self._replaced_by(info)
-        if before is None or not before.weights.equal(_weights(optimizer)):
+        if before is None or not before.weights.equal(_weights(optimizer).to(before.weights)):
             return
-        if before.has_state and not any(optimizer.state.values()):
+        if before.has_state and not _has_state(optimizer):
             is_same = before.settings == _settings(optimizer)
             is_habit = before.follows_one_update and before.updates == 1
             self.report("lost moments" if is_same or is_habit else "new phase", info.location)
@@ -191,12 +192,13 @@ class Schedules(Observer):
         paces = [later - earlier for earlier, later in pairwise(one.positions)]
         if min(paces) > 1:
             self.report("repeated schedule", one.location, times=min(paces))
-        if len(one.loops) < 2 or one.batches < 2 or one.positions[0] > MOST_AHEAD:
+        batches = len(one.rates)
+        if not one.start or len(one.loops) < 2 or batches < 2 or one.positions[0] > MOST_AHEAD:
             return
         inner, outer, *_ = one.loops
         if (epochs := outer.rounds or 0) < 2 or outer.position is None:
             return
-        steps, paces = epochs * (inner.rounds or one.batches), paces[: one.batches - 1]
+        steps, paces = epochs * (inner.rounds or batches), paces[: batches - 1]
         rates = list(rates_ahead(one.start, min(steps + 2, MOST_AHEAD)))
         rates = rates[:1] * one.positions[0] + rates
         if set(paces) == {1} and _end_of(rates) == epochs:
@@ -206,7 +208,7 @@ class Schedules(Observer):
             later = rates[min(steps, MOST_AHEAD) // 2 :]
             if is_planned and later and max(later) < SPENT * max(rates):
                 self.report("spent schedule", one.location, epochs=epochs)
-        elif not any(paces) and inner.rounds:
+        elif not any(paces) and inner.rounds and len(set(one.rates)) == 1:  # no warm-up by hand
             lengths = (getattr(one.start, name, None) for name in ("total_steps", "T_max"))
             if steps in (_end_of(rates), *lengths):
                 self.report("slow schedule", one.location, steps=steps)
@@ -218,6 +220,17 @@ def _end_of(rates: list[float]) -> int | None:
         if step > 1 and rates[step] <= max(rates[step + 1], 0.0) and rates[step] < 0.2 * peak:
             return step if rates[step - 2] > rates[step - 1] > rates[step] else None
     return None
+
+
+def _is_foreseeable(scheduler: Any) -> bool:
+    """The step of another class might do more than set a rate."""
+    is_stock = type(scheduler).__module__ == LRScheduler.__module__
+    parts = map(_is_foreseeable, getattr(scheduler, "_schedulers", ()))
+    return is_stock and not isinstance(scheduler, ReduceLROnPlateau) and all(parts)
+
+
+def _has_state(optimizer: Optimizer) -> bool:
+    return any(isinstance(one, dict) and one for one in getattr(optimizer, "state", {}).values())
 
 
 def _position(scheduler: Any) -> int:
@@ -236,7 +249,8 @@ def _settings(optimizer: Optimizer) -> object:
 
 
 def _weights(optimizer: Optimizer) -> Tensor:
-    return sample(parameters_of(optimizer)[-1]).clone()
+    dense = filter(is_strided, reversed(parameters_of(optimizer)))
+    return sample(next(dense, Tensor())).clone()
 
 
 def _describe(scheduler: Any) -> str:
