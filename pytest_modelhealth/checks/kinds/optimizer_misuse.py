@@ -15,6 +15,14 @@ _RESTART = "a new optimizer takes over these weights, and the moments of the las
 _WORDING = {
     "left over": (_LEFT_OVER, "call zero_grad() for this model after the other model's step."),
     "shared gradient": (f"{_LEFT_OVER}, which is right if both losses train these layers", None),
+    "lost batches": (
+        "this backward() runs several times for each step, but only the last one's gradients stay",
+        "zero_grad() is called for each micro-batch. Call it once a step.",
+    ),
+    "scaled step": (
+        "the optimizer steps on gradients that still carry a loss scale of {scale:,g}",
+        "call scaler.step(optimizer) and scaler.update() in place of optimizer.step().",
+    ),
     "late clip": (
         "no backward() comes between the last step and this clip, so it changes no update",
         "clip after backward() and before step().",

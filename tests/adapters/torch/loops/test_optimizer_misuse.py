@@ -74,6 +74,54 @@ def test_an_encoder_may_gather_the_gradients_of_several_passes(heads_are_two):
     assert ("both losses" in notes(judged(loop))) == heads_are_two
 
 
+@pytest.mark.parametrize("clears", ["each pass", "each step", "after an attack"])
+def test_micro_batches_that_are_thrown_away(clears):
+    def loop():
+        model = mlp()
+        optimizer = Adam(model.parameters())
+        for step in range(20):
+            if clears != "each step" or not step % 2:
+                optimizer.zero_grad()
+            x, y = batch(seed=step)
+            F.cross_entropy(model(x.requires_grad_("attack" in clears)), y).backward()
+            if step % 2:
+                optimizer.step()
+
+    if clears == "each pass":
+        assert_found(judged(loop), "only the last", "backward()")
+    else:
+        assert not notes(judged(loop))
+
+
+def test_a_loop_may_gather_the_gradients_itself():
+    def loop():
+        model = mlp()
+        optimizer = Adam(model.parameters())
+        for step in range(9):
+            parts = []
+            for task in range(2):
+                optimizer.zero_grad()
+                loss_of(model, 2 * step + task).backward()
+                parts.append([one.grad for one in model.parameters()])
+            for one, first, second in zip(model.parameters(), *parts, strict=True):
+                one.grad = first + second
+            optimizer.step()
+
+    assert not notes(judged(loop))
+
+
+def test_a_step_that_goes_round_the_scaler():
+    def loop():
+        model, scaler = mlp(), torch.amp.GradScaler("cpu")
+        optimizer = Adam(model.parameters())
+        for step in range(9):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step)).backward()
+            optimizer.step()
+
+    assert_found(judged(loop), "still carry a loss scale", "optimizer.step()")
+
+
 def clipping(when, clip=clip_grad_norm_, limit=1.0):
     model = mlp()
     parameters = model.parameters() if when == "used up" else list(model.parameters())

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
@@ -14,17 +15,20 @@ from torch import Tensor
 from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
+from pytest_modelhealth.adapters.tensors.unpacking import is_strided
 from pytest_modelhealth.adapters.torch.loops.discovery import parameter_ids
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
 from pytest_modelhealth.adapters.torch.loops.optimizers import (
     OptimizerInfo,
     has_gradient,
     parameters_of,
+    sample,
 )
 from pytest_modelhealth.adapters.torch.loops.patching import patched
 from pytest_modelhealth.adapters.torch.trees import tensors_in
 from pytest_modelhealth.checks.kinds.optimizer_misuse import KIND
 
+FIRST_STEPS = 2
 NO_LIMIT = 1e6  # a clip this high is there to log the norm
 _CLIPS = (
     (clip_grad, "_clip_grads_with_norm_", "max_norm"),  # in which `clip_grad_norm_` ends
@@ -51,6 +55,15 @@ class _Leftover:
     version: int
     source: _Round
     location: str | None = None  # of the backward pass that added to it
+
+
+class _Pass(NamedTuple):
+    """One weight after a backward pass."""
+
+    weight: Tensor
+    values: Tensor
+    gradient: Tensor
+    location: str | None
 
 
 class LeftoverGradients(Observer):
@@ -111,6 +124,81 @@ class LeftoverGradients(Observer):
         self.report("left over" if is_wrong else "shared gradient", left.location)
 
 
+class LostGradients(Observer):
+    """Micro-batches that `zero_grad()` throws away, and a loss scale that is never taken off.
+
+    A pass whose gradients are meant to go has a line of its own, or is made for the gradient of
+    the input, as in adversarial training, or moves the weights, as in SAM.
+    """
+
+    kinds = (KIND,)
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._latest: _Pass | None = None  # since the last step of any optimizer
+        self._follows_input = False
+        self._has_lost = False
+        self._losses: Counter[str | None] = Counter()  # steps that lost a pass, by its line
+        self._steps = 0
+
+    def call_begins(self, call: OuterCall) -> None:
+        inputs = tensors_in((call.args, call.kwargs))
+        self._follows_input |= any(one.requires_grad for one in inputs)
+
+    def backward_begins(self, roots: list[Tensor]) -> None:
+        last, self._has_lost = self._latest, False
+        if last and not self._follows_input and not has_gradient(last.weight):
+            self._has_lost = bool(last.gradient.any()) and last.values.equal(sample(last.weight))
+
+    def backward_done(self, roots: list[Tensor]) -> None:
+        last, self._latest = self._latest, None
+        if self._steps >= FIRST_STEPS:
+            return
+        weights = [w.tensor for one in self.loop.models for w in one.layout.weights.values()]
+        weight = _last_with_gradient(weights)
+        if weight is not None:
+            self._latest = _Pass(
+                weight, sample(weight).clone(), _gradient(weight), self.loop.here()
+            )
+            self._has_lost &= last is not None and last.location == self._latest.location
+
+    def after_update(self, optimizer: Optimizer, *, was_skipped: bool) -> None:
+        last, has_lost, scaler = self._latest, self._has_lost, self.loop.scaler()
+        self._latest, self._has_lost, self._follows_input = None, False, False
+        info = self.loop.optimizers.info(optimizer)
+        if was_skipped or not last or id(last.weight) not in info.held:
+            return
+        self._steps += 1
+        used = _gradient(last.weight)
+        # A loop that gathers the gradients itself, as for gradient surgery, steps by another.
+        has_lost = has_lost and bool(torch.cosine_similarity(used, last.gradient, 0) > 0.9999)
+        # Once may be a batch that the loop turned down. A library has one line for all passes.
+        self._losses[last.location] += has_lost and "site-packages" not in str(last.location)
+        if self._losses[last.location] == self._steps == FIRST_STEPS:
+            self.report("lost batches", last.location)
+        is_unscaled_apart = info.masters.weights or _unscales(optimizer)
+        scale = scaler.get_scale() if scaler and not is_unscaled_apart else 1
+        if scale > 1 and 0 < used.norm() < math.inf and used.equal(last.gradient):
+            self.report("scaled step", self.loop.here(), scale=scale)
+
+
+def _unscales(optimizer: Optimizer) -> bool:
+    """A scaler leaves that to a fused optimizer."""
+    return getattr(optimizer, "grad_scale", None) is not None
+
+
+def _last_with_gradient(parameters: list[Tensor]) -> Tensor | None:
+    """The first is often an embedding, whose gradient is mostly zeros."""
+    plain = (one for one in parameters[::-1] if type(one.grad) is Tensor and is_strided(one.grad))
+    return next(plain, None)
+
+
+def _gradient(parameter: Tensor) -> Tensor:
+    """A copy of its first values."""
+    values = sample(parameter if parameter.grad is None else parameter.grad)
+    return values.real.float() * (parameter.grad is not None)
+
+
 class Clips(Observer):
     kinds = (KIND,)
 
@@ -144,11 +232,11 @@ class Clips(Observer):
             self._in_vain[here] = ids
             return
         self._in_time |= ids
-        one = next((one for one in parameters if type(one.grad) is Tensor), None)
+        one = _last_with_gradient(parameters)
         if one is not None and one.grad is not None:
             self._pending[id(one)] = one, ref(one.grad), one.grad._version, here
             if self.loop.scaler():
-                self._scaled = one, one.grad.abs().sum(), float(limit), here
+                self._scaled = one, _gradient(one).norm(), float(limit), here
 
     def backward_done(self, roots: list[Tensor]) -> None:
         self._used.clear()
@@ -168,9 +256,8 @@ class Clips(Observer):
             scale = scaler.get_scale()
             if parameter.grad is None or limit > scale / 100:  # the limit may be scaled too
                 return
-            shrunk = float(clipped / parameter.grad.abs().sum())
-            is_fused = getattr(optimizer, "grad_scale", None) is not None  # it unscales by itself
-            if scale > 1 and (is_fused or math.isclose(shrunk, scale, rel_tol=0.1)):
+            shrunk = float(clipped / _gradient(parameter).norm())
+            if scale > 1 and (_unscales(optimizer) or math.isclose(shrunk, scale, rel_tol=0.1)):
                 self.report("scaled clip", location, limit=limit, scale=scale)
 
     def finish(self) -> None:
