@@ -1,18 +1,16 @@
 """The kernel launches and waits for the device that recording adds to GPT-2's steps, with no GPU.
 
-CPU tensors take a GPU's route, through Triton's interpreter. An operation of torch that computes
-counts as one launch. GPT-2 has its 12 layers but is narrow, which changes no count of Triton's.
-With MODELHEALTH_KERNEL=off, pass --full: torch's operations grow with the size.
+CPU tensors take a GPU's route. Triton's launches are counted but not run, and the C kernel gives
+their numbers. An operation of torch that computes counts as one launch. GPT-2 has its 12 layers
+but is narrow, which changes no count of Triton's. With MODELHEALTH_KERNEL=off, pass --full, since
+torch's operations grow with the size.
 """
 
 import argparse
-import os
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 from unittest import mock
-
-os.environ["TRITON_INTERPRET"] = "1"
 
 import torch
 import transformers
@@ -32,6 +30,23 @@ flatten movedim _has_compatible_shallow_copy_type
 FREE = {f"aten::{name}" for name in FREE.split()}
 
 
+class CountedReducer(triton_kernels.FusedReducer):
+    def __init__(self, device):
+        super().__init__(device)
+        self.host, self.order = meter.Meter(), []
+
+    def add_together(self, mode, readings):
+        super().add_together(mode, readings)
+        add = {"measure": self.host.add, "copy": self.host.add_copy}
+        for reading in readings:
+            add.get(mode, self.host.add_difference)(*reading.tensors)
+            self.order.append(reading.owner)
+
+    def read(self):
+        super().read()
+        return self.order, self.host.read()
+
+
 def tally(event, counts):
     if not event.name.startswith("aten::") or event.name in FREE:
         for child in event.cpu_children:
@@ -43,12 +58,12 @@ def tally(event, counts):
 def counted(tool, model, tokens, steps):
     counts = Counter()
 
-    def counting(owner, name, what):
+    def counting(owner, name, what, *, runs=True):
         original = getattr(owner, name)
 
         def call(*args, **kwargs):
             counts[what] += 1
-            return original(*args, **kwargs)
+            return original(*args, **kwargs) if runs else None
 
         return mock.patch.object(owner, name, call)
 
@@ -56,7 +71,7 @@ def counted(tool, model, tokens, steps):
         for name in ("cpu", "tolist", "numpy"):
             stack.enter_context(counting(torch.Tensor, name, "waits"))
         for kernel in (triton_kernels.scan, triton_kernels.pool):
-            stack.enter_context(counting(kernel, "run", "triton"))
+            stack.enter_context(counting(kernel, "run", "triton", runs=False))
         stack.enter_context(counting(triton_kernels.FusedReducer, "_upload", "torch"))
         profile = stack.enter_context(torch.profiler.profile())
         tool(model, tokens, steps)
@@ -69,12 +84,15 @@ def counted(tool, model, tokens, steps):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--full", action="store_true", help="all 124M parameters")
-    sizes = {} if parser.parse_args().full else {"n_embd": 24, "vocab_size": 40, "n_positions": 8}
+    sizes = (
+        {}
+        if parser.parse_args().full
+        else {"n_embd": 24, "vocab_size": 40, "bos_token_id": 0, "eos_token_id": 0}
+    )
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False, **sizes))
     tokens = torch.randint(model.config.vocab_size, (2, 8))
     step_buffer.Meter = partial(meter.Meter, as_device=True)
-    for mode in ("measure", "copy", "subtract"):  # each kernel checks itself once in a process
-        meter.checked_reducer(tokens.device, torch.float32, mode)
+    meter.checked_reducer = lambda *_: CountedReducer
     tools = {"recording": examining((), "cpu"), "all checks": examining(None, "cpu")}
     own, rows = [counted(bare, model, tokens, steps) for steps in (1, 2)], []
     for name, tool in tools.items():
