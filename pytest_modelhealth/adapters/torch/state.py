@@ -6,7 +6,7 @@ import dis
 import random
 import sys
 import threading
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
@@ -29,7 +29,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from pytest_modelhealth.adapters.tensors.unpacking import PLAIN, has_values
+from pytest_modelhealth.adapters.tensors.unpacking import PLAIN, has_values, is_strided
 from pytest_modelhealth.adapters.torch.modes import OperationMode, by_name, unobserved
 
 CONTAINERS = (dict, list, set, deque)
@@ -221,9 +221,11 @@ class ModelState:
 
     def __init__(self, model: nn.Module, *, through_code: bool = False) -> None:
         self._containers: list[tuple[Any, Any]] = []
+        self._empty: list[Any] = []  # most containers are, and these need no copy
         self._variables: list[tuple[Variable, Any]] = []
         self._undo: list[Callable[[], Any]] = []
         self._tensors: list[_Saved] = []
+        self._copies: list[_Copy] = []
         self._uncopied: dict[int, list[_Saved]] = {}  # by storage
         self._room_for_arrays = _ARRAY_BYTES
         with unobserved():
@@ -233,7 +235,9 @@ class ModelState:
 
     def _note(self, one: Any) -> None:
         kind = type(one)
-        if issubclass(kind, dict):
+        if kind in (dict, set) and not one:
+            self._empty.append(one)
+        elif issubclass(kind, dict):
             if not _ITERATORS.isdisjoint(map(type, dict.values(one))):
                 self._lend_iterators(one)
             self._containers.append((one, _entries(one)))
@@ -267,11 +271,16 @@ class ModelState:
     def _copy_or_defer(self) -> None:
         writable = [saved for saved in self._tensors if saved.size]
         is_small = sum(saved.size for saved in writable) <= COPIED_AT_ONCE
+        alike = defaultdict(list)
         for saved in writable:
-            if is_small or saved.size <= _SMALL or type(saved.data) is not Tensor:
-                saved.copy()
+            data = saved.data
+            if saved.size <= _SMALL and type(data) is Tensor and not data.is_quantized:
+                alike[data.device, data.dtype].append(data)
+            elif is_small or saved.size <= _SMALL or type(data) is not Tensor:
+                self._copies.append(_Copy([data]))
             else:
-                self._uncopied.setdefault(_storage(saved.data), []).append(saved)
+                self._uncopied.setdefault(_storage(data), []).append(saved)
+        self._copies += map(_Copy, alike.values())
 
     def copy_trainable(self) -> None:
         """Copy at once the weights that training is going to write."""
@@ -292,21 +301,24 @@ class ModelState:
         return operation(*args, **kwargs)
 
     def _copy_storage(self, storage: int) -> None:
-        for saved in self._uncopied.pop(storage, ()):
-            saved.copy()
+        self._copies += [_Copy([saved.data]) for saved in self._uncopied.pop(storage, ())]
 
     def has_changed(self) -> bool:
         """Whether a pass has left anything behind, its mode apart."""
         with unobserved():
             return (
-                any(_differs(live, saved, apart="training") for live, saved in self._containers)
+                any(self._empty)
+                or any(_differs(live, saved, apart="training") for live, saved in self._containers)
                 or any(variable.get() is not value for variable, value in self._variables)
-                or any(saved.has_changed() for saved in self._tensors)
+                or any(saved.tensor._version != saved.version for saved in self._tensors)
+                or any(copy.was_written() for copy in self._copies)
             )
 
     def restore(self) -> None:
         """Only what changed is written, since another thread may be reading the rest."""
         with unobserved():
+            for live in filter(None, self._empty):
+                live.clear()
             for live, saved in self._containers:
                 if _differs(live, saved):
                     _refill(live, saved)
@@ -315,44 +327,59 @@ class ModelState:
                     variable.set(value)
             for undo in self._undo:
                 undo()
+            for copy in self._copies:
+                copy.restore()
             for tensor in self._tensors:
                 tensor.restore()
 
 
+class _Copy:
+    """The values of a tensor, or of small ones end to end: a GPU is waited for once for all."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._tensors = tensors
+        self._values = tensors[0].clone() if len(tensors) == 1 else self._now()
+
+    def _now(self) -> Tensor:
+        tensors = self._tensors
+        return tensors[0] if len(tensors) == 1 else torch.cat(list(map(Tensor.flatten, tensors)))
+
+    def was_written(self) -> bool:
+        """A write through `.data` leaves the version as it was."""
+        now = self._now()
+        return type(now) is not Tensor or not torch.equal(now, self._values)
+
+    def restore(self) -> None:
+        if not self.was_written():
+            return
+        if len(self._tensors) == 1:
+            self._tensors[0].copy_(self._values)
+            return
+        parts = self._values.split([tensor.numel() for tensor in self._tensors])
+        for tensor, part in zip(self._tensors, parts, strict=True):
+            if not torch.equal(tensor, values := part.view(tensor.shape)):
+                tensor.copy_(values)
+
+
 class _Saved:
-    """A tensor's memory, gradient and version, and on request its values."""
+    """A tensor's memory, gradient and version."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.data = tensor, tensor.data
         self.size = tensor.nbytes if _is_writable(tensor) else 0
         self._gradient, self._is_trainable = tensor.grad, tensor.requires_grad
-        self._version = tensor._version
+        self.version = tensor._version
         self._version_keeper = torch.autograd._unsafe_preserve_version_counter(tensor)
-        self._values: Tensor | None = None
         if self._gradient is not None:
             tensor.grad = None
 
-    def copy(self) -> None:
-        self._values = self.data.clone()
-
-    def has_changed(self) -> bool:
-        return self.tensor._version != self._version or self._was_written()
-
-    def _was_written(self) -> bool:
-        """A write through `.data` leaves the version as it was."""
-        if self._values is None:
-            return False
-        return type(self.data) is not Tensor or not torch.equal(self.data, self._values)
-
     def restore(self) -> None:
         tensor = self.tensor
-        if self._values is not None and self._was_written():
-            self.data.copy_(self._values)
         if tensor.is_leaf and (self.size or isinstance(tensor, nn.Parameter)):
             tensor.grad = None
             tensor.data = self.data
             tensor.grad, tensor.requires_grad = self._gradient, self._is_trainable
-        if tensor._version != self._version:  # a graph of the user's may still need the tensor
+        if tensor._version != self.version:  # a graph of the user's may still need the tensor
             self._version_keeper.__exit__()
 
 
@@ -415,6 +442,8 @@ def _storage(tensor: Tensor) -> int:
 
 
 def _is_writable(tensor: Tensor) -> bool:
+    if type(tensor) is nn.Parameter and is_strided(tensor) and not tensor.is_meta:
+        return 0 not in tensor.stride() and tensor.untyped_storage().nbytes() > 0
     if nn.parameter.is_lazy(tensor) or tensor.is_nested or tensor.is_meta:
         return False
     if isinstance(tensor, nn.Parameter) and type(tensor.data) is not Tensor:

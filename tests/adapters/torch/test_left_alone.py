@@ -181,12 +181,17 @@ def test_unusual_holdings_stop_no_probe(size):
 
 def test_a_large_frozen_weight_that_nothing_writes_is_not_copied(monkeypatch):
     monkeypatch.setattr(state, "COPIED_AT_ONCE", 1000)
-    copied, original = [], state._Saved.copy
-    monkeypatch.setattr(state._Saved, "copy", lambda s: (copied.append(s.tensor), original(s)))
+    copied, original = set(), state._Copy
+
+    def copy(tensors):
+        copied.update(tensor.data_ptr() for tensor in tensors)
+        return original(tensors)
+
+    monkeypatch.setattr(state, "_Copy", copy)
     model = chain(wide=nn.Linear(8, 4000).requires_grad_(False), head=nn.Linear(4000, 4))
     examine(model, inputs=X, targets=Y, loss=F.cross_entropy)
-    assert id(model.wide.bias) in map(id, copied)
-    assert id(model.wide.weight) not in map(id, copied)
+    assert model.wide.bias.data_ptr() in copied
+    assert model.wide.weight.data_ptr() not in copied
 
 
 @pytest.mark.parametrize(
