@@ -21,7 +21,7 @@ _RESTART = "the DataLoader is started anew for each step, so each gets its first
 _REPLAY = "the resumed run is fed the batches that it was fed from step {earlier:.0f} on"
 _WORDING = {
     "seeded again": (
-        "a global generator is seeded again, so this step draws what step {earlier:.0f} drew",
+        "a global generator is seeded again, so step {later:.0f} draws what step {earlier:.0f} did",
         "seed it once, before the loop. Give a preview or a validation a generator of its own.",
     ),
     "workers draw alike": (

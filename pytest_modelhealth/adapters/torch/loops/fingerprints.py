@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cache
 from hashlib import blake2b
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ FEWEST_SAMPLES = 4  # of a batch, to say that all are alike or that all but one 
 _MOST_BATCHES = 512
 _MOST_SAMPLES = 1 << 16
 _MOST_VALUES = 512  # that are read of each sample
+_fed: WeakKeyDictionary[OuterCall, list[Tensor]] = WeakKeyDictionary()
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -37,6 +39,13 @@ def batches_in(call: OuterCall) -> list[Tensor]:
     axis = call.model.subject.input_spec.batch_dim or 0
     found = [one.movedim(axis, 0) for one in readable((call.args, call.kwargs)) if one.ndim > axis]
     return sorted(found, key=lambda one: one.ndim == 1)
+
+
+def fed_to(call: OuterCall) -> list[Tensor]:
+    """The fingerprints of those inputs, made once for all observers."""
+    if call not in _fed:
+        _fed[call] = list(map(fingerprints, batches_in(call)))
+    return _fed[call]
 
 
 def fingerprints(batch: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from pytest_modelhealth.adapters.torch.inference.calling import LABELS, Forward
 from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     Batches,
     batches_in,
-    fingerprints,
+    fed_to,
     is_readable,
     line_of,
 )
@@ -37,6 +37,7 @@ from pytest_modelhealth.dump.facts import LossCall, read_facts
 _FEWEST_LABELS = 16
 _MOST_OUTPUTS = 64  # of one batch, beyond which it is a loop over time
 _MOST_FEATURES = 4096
+_MOST_SCORES = 1 << 22
 _SHIFTS = range(-1, 5)  # from a position to that of its label
 
 
@@ -180,17 +181,16 @@ def _reads(match: _Match) -> tuple[bool, bool]:
 class _Batch:
     """One call, with a row of scores for each sample."""
 
-    def __init__(self, inputs: list[Tensor], scores: Tensor) -> None:
-        self.samples = sum(map(fingerprints, inputs[1:]), fingerprints(inputs[0]))
-        self.features = inputs[0]
-        self.scores = scores.detach().reshape(len(scores), -1).clone()
+    def __init__(self, call: OuterCall, scores: Tensor, *, keeps_scores: bool) -> None:
+        self.call = call
+        self.scores = scores.detach().clone() if keeps_scores else None
         self.gradient: Tensor | None = None
         scores.register_hook(self._arrived)
 
     def _arrived(self, gradient: Tensor | None) -> None:
         if gradient is not None and is_readable(gradient):
             with unobserved():
-                self.gradient = gradient.detach().reshape(self.scores.shape).clone()
+                self.gradient = gradient.detach().reshape(len(gradient), -1).clone()
 
 
 class SampleLabels(Observer):
@@ -211,14 +211,13 @@ class SampleLabels(Observer):
         if self._is_done or not call.has_gradients:
             return
         self._calls += 1
-        inputs = batches_in(call)
         scores = next((one for one in tensors_in(output) if one.ndim), None)
         if scores is None or not _is_scored(scores) or scores.ndim > 2 or self._calls > 1:
             return
-        inputs = [one for one in inputs if len(one) == len(scores)]
-        if inputs and inputs[0].is_floating_point() and scores.numel() <= 1 << 22:
+        fed = fed_to(call)
+        if fed and len(fed[0]) == len(scores) and scores.numel() <= _MOST_SCORES:
             self._location = self._location or line_of(self.loop)
-            self._batch = _Batch(inputs, scores)
+            self._batch = _Batch(call, scores, keeps_scores=len(self._columns) < 2)
 
     def backward_done(self, roots: list[Tensor]) -> None:
         batch, calls, self._batch, self._calls = self._batch, self._calls, None, 0
@@ -226,13 +225,19 @@ class SampleLabels(Observer):
             self._is_done = True
             return
         has_classes = True
-        if len(self._columns) < 2:
-            scores, gradient = (one.cpu().double() for one in (batch.scores, batch.gradient))
+        if batch.scores is not None:
+            features = batches_in(batch.call)[0]
+            if not features.is_floating_point():  # equal tokens may well have different labels
+                self._is_done = True
+                return
+            gradient = batch.gradient.cpu().double()
+            scores = batch.scores.cpu().double().reshape(gradient.shape)
             labels = _classes(scores, gradient)
-            self._columns.append(_column(batch.features, scores, gradient, labels))
+            self._columns.append(_column(features, scores, gradient, labels))
             has_classes = labels is not None
         if has_classes:
-            self._samples.append(batch.samples)
+            first, *others = fed_to(batch.call)
+            self._samples.append(sum((one for one in others if len(one) == len(first)), first))
             self._labels.append(batch.gradient.argmin(1))
         self._is_done = self._samples.is_full or len(self._columns) == 2 > len(self._samples.sizes)
 

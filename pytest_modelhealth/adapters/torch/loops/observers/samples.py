@@ -19,7 +19,7 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     Batches,
     batches_in,
     digest,
-    fingerprints,
+    fed_to,
     is_shuffled,
     line_of,
     step_of,
@@ -82,23 +82,24 @@ class Samples(Observer):
         feed, model = self._feeds[call.model], call.model.layout.model
         steps, step = feed.trained.steps, step_of(self.loop)
         feed.has_gap |= bool(steps) and step > steps[-1] + 1
-        if feed.has_gap or feed.trained.samples.is_full or not (inputs := batches_in(call)):
+        if feed.has_gap or feed.trained.samples.is_full:
             return
         if not call.has_gradients:
             is_evaluation = call.layer.name == feed.entry and not call.layer.module.training
-            if is_evaluation and not feed.evaluated.samples.is_full:
-                feed.evaluated.append(fingerprints(inputs[0]), step, line_of(self.loop))
+            if is_evaluation and not feed.evaluated.samples.is_full and (fed := fed_to(call)):
+                feed.evaluated.append(fed[0], step, line_of(self.loop))
             return
-        if feed.pending is None:
-            feed.pending = fingerprints(inputs[0]), step, line_of(self.loop)
-            if feed.model and feed.model() is not model:
-                feed.resumes[len(steps)] = _has_more(len(steps), inputs[0])
+        if feed.pending is None and (fed := fed_to(call)):
+            is_new = not feed.model or feed.model() is not model
+            feed.pending = fed[0], step, line_of(self.loop) if is_new else None
+            if steps and is_new:
+                feed.resumes[len(steps)] = _has_more(len(steps), batches_in(call)[0])
             self._follow_order(feed, call)
             feed.entry, feed.model = call.layer.name, ref(model)
             if len(steps) < _EARLY and self.loop.log.header.run.world_size > 1:
-                feed.digests[len(steps)] = digest(map(fingerprints, inputs))
-        if len(steps) < _EARLY:
-            feed.rows_are_alike = feed.rows_are_alike and all(map(_is_one_row, inputs))
+                feed.digests[len(steps)] = digest(fed)
+        if len(steps) < _EARLY and feed.rows_are_alike:
+            feed.rows_are_alike = all(map(_is_one_row, batches_in(call)))
 
     def _follow_order(self, feed: _Feed, call: OuterCall) -> None:
         sizes = feed.trained.samples.sizes

@@ -17,10 +17,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, dataloader
 
 from pytest_modelhealth.adapters.torch.loops.fingerprints import (
-    batches_in,
     digest,
     digest_of,
-    fingerprints,
+    fed_to,
     is_shuffled,
     line_of,
     stage_of,
@@ -111,7 +110,7 @@ class Seeds(Observer):
         if call.has_gradients and self._batch is None:
             self._batch = []
             if not self._passes or any(stream.seeding for stream in self._streams):
-                self._batch = list(map(fingerprints, batches_in(call)))
+                self._batch = fed_to(call)
             for stream in self._streams:
                 if stream.seeding and stream.seeding.is_preview:
                     stream.seeding.at_call = self._state(stream)
@@ -158,13 +157,13 @@ class Seeds(Observer):
             return
         is_trainings = not seeding.is_preview or stream.always_draws or seeding.at_call != state
         if is_trainings or last[2] == batch != self._first_batch:
-            self.report("seeded again", seeding.location, "data", earlier=last[3])
+            self.report("seeded again", seeding.location, "data", earlier=last[3], later=step)
 
     def _has_moved(self, stream: _Stream) -> bool:
         if isinstance(stream.mark, int):
             fresh = (torch.Generator(one).manual_seed(stream.mark) for one in self._devices)
             return digest(one.get_state() for one in fresh) != self._state(stream)
-        return stream.mark not in (None, self._state(stream))
+        return stream.mark is not None and stream.mark != self._state(stream)
 
     @property
     def _devices(self) -> list[torch.device]:
