@@ -43,7 +43,9 @@ def _decoder(annotation: Any) -> _Decoder:
     if annotation is Any:
         return lambda data: data
     if origin in (types.UnionType, typing.Union):
-        return _union_decoder([_decoder(one) for one in arguments])
+        convert = _union_decoder([_decoder(one) for one in arguments])
+        is_optional = type(None) in arguments
+        return lambda data: None if data is None and is_optional else convert(data)
     if origin is dict:
         key, entry = arguments[0], _decoder(arguments[1])
         return lambda data: {key(name): entry(one) for name, one in _expect(data, dict).items()}
