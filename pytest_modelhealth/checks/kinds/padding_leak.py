@@ -27,6 +27,4 @@ class ReadsPadding(LeakCheck):
 
     def finding(self, run: Evidence, leak: Leak, message: str = "", hint: Hint = "") -> Finding:
         finding = super().finding(run, leak)
-        # Published speech and text models let a window reach over the edge, and train well.
-        is_usual = leak.is_inferred and "conv" in (leak.operation or "")
-        return replace(finding, level="note") if is_usual else finding
+        return replace(finding, level="note") if leak.is_usual else finding
