@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from pytest_modelhealth.checks import relations
 from pytest_modelhealth.checks.check import Check
-from pytest_modelhealth.checks.evidence import Evidence, skip
+from pytest_modelhealth.checks.evidence import Evidence, skip, unnumbered
 from pytest_modelhealth.checks.relations import Pair
 from pytest_modelhealth.dump.facts import EmptyStep, Fact, Site
 from pytest_modelhealth.dump.finding import Finding
@@ -23,6 +23,7 @@ _EXCUSES = {
     "another random draw": "it was dropped at random in every step",
     "unused output": "it feeds only an output that the loss does not use",
     "not routed": "the router sent it nothing that the loss depends on",
+    "not read": "the loss does not read its part of a joined tensor, though its like layers learn",
     "cancelled": "the gradient reaches its layer but cancels, as for a bias before a norm",
     "moving factor": "its gradient is zero so far, and a zero-initialised factor is moving",
 }
@@ -135,6 +136,10 @@ def _excuse(run: Evidence, one: Parameter, known: MissingGradient, routed: set[s
     if not routed.isdisjoint(lineage(one.name)):
         return "not routed"
     blocker = known.blocker and known.blocker.operation
+    like = (other.name for other in run.trainable if unnumbered(other.name) == unnumbered(one.name))
+    # As with a detector's level that no box matched, or a last block's spare tokens.
+    if blocker == "cat" and any(run.ever_nonzero(name, "grad") for name in like):
+        return "not read"
     return "cancelled" if _is_cancelled_bias(run, one, blocker or "add") else None
 
 
