@@ -62,7 +62,7 @@ class Accumulation:
         return copies.against(other, self._whole, gradients=True, prepare=_excuse_batch_norm)
 
     def remark(self) -> str:
-        if np.allclose(self._weights, self._weights[0], atol=1e-3):
+        if np.allclose(self._weights[self._weights != 0], self._weights.max(), atol=1e-3):
             return ""
         shares = ", ".join(f"{weight:.2f}" for weight in self._weights)
         return (

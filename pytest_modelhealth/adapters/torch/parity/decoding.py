@@ -61,10 +61,9 @@ class Decoding:
                 keywords["use_cache"] = True
             output = model(**keywords)
             logits.append(_logits(output))
-            if logits[-1].shape[self.axis : self.axis + 1] != (size,):
-                raise CannotProbe(f"the model gives no prediction for each position. {_OWN_ROUTE}")
             state, start = {self.cache: self._cache_in(output, logits[-1])}, start + size
-        return torch.cat(logits, self.axis)
+        has_all = logits[0].shape[self.axis] == self.sizes[0]  # some give only the last position's
+        return torch.cat(logits, self.axis) if has_all else logits[-1]
 
     def _keywords(self, start: int, stop: int) -> dict[str, Any]:
         keywords = dict(self.given)

@@ -22,6 +22,7 @@ _HINTS = {
     "batch": "the two runs draw other samples. A resumed run must restore its place in the data.",
     "weight": "the two runs build, load or edit this weight differently.",
     "loss": "the two runs weigh the samples differently, or have other labels.",
+    "stale": "one run keeps gradients from earlier steps, or has a further term in its loss.",
     "update": "the optimizers differ in their rule, rate, clipping or state.",
 }
 _OTHERWISE = "the two routes compute different things here."
