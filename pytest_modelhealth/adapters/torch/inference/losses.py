@@ -355,6 +355,7 @@ class UserLoss:
         found = predictions(output if part is None else part)
         prediction = next((one for one in found if one.ndim and one.numel()), None)
         if prediction is None:
+            self._kind = self._kind or _NOTHING  # also in eval mode, where a detector returns boxes
             return self._function(output, None)
         if self._kind is None:
             return self._first_call(output, prediction)
