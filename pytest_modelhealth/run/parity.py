@@ -23,6 +23,7 @@ from pytest_modelhealth.spec.options import Options
 
 Train = Callable[[Options, RunContext], Record]
 _MOST_INPUTS = 8
+_HALF_ROUNDING = {"bf16": 2.0**-7, "fp16": 2.0**-10}
 
 
 def compare_trainings(options: Options, context: RunContext, train: Train) -> Iterator[Compared]:
@@ -38,7 +39,7 @@ def compare_trainings(options: Options, context: RunContext, train: Train) -> It
     def own(nudge: int) -> Record:
         __tracebackhide__ = True
         if nudge not in runs:
-            runs[nudge] = again(kept, Rerun(nudge, own(0).header.run.precision if nudge else ""))
+            runs[nudge] = again(kept, Rerun(nudge))
         return runs[nudge]
 
     for comparison in options.comparisons(of_training=True):
@@ -149,10 +150,21 @@ def _first_difference(own: Callable[[int], Record], other: Record, steps: int) -
         )
     for step, model in sorted((s, m) for m, count in enumerate(counts) for s in range(count)):
         pair = _Pair(ours[model][step], theirs[model][step], [])
-        if not pair.agrees():
-            nudged = [_histories(own(sign), steps)[model][step] for sign in (1, -1)]
-            if not (pair := replace(pair, nudged=nudged)).agrees():
-                return pair.cause() | {"step": step}
+        if pair.agrees_in("weight", "update"):
+            continue
+        precisions = [record.header.run.precision for record in (own(0), other)]
+        half = max(_HALF_ROUNDING.get(name, 0.0) for name in precisions)
+        # Adam makes much of half precision's rounding, so there the gradients have to decide.
+        last = "gradient" if half and not pair.agrees_in("gradient") else "update"
+        if not half or last == "gradient":
+            pair = replace(pair, nudged=[_histories(own(s), steps)[model][step] for s in (1, -1)])
+        pair = replace(pair, least=half)
+        if not pair.agrees_in("weight", last):
+            return pair.cause() | {"step": step}
+        if half:
+            return {
+                "remark": f"half precision parts the runs in step {step}, so no later one was compared"
+            }
     return {}
 
 
@@ -163,20 +175,20 @@ class _Pair:
     own: _Step
     other: _Step
     nudged: list[_Step]
+    least: float = 0.0  # rounding
 
-    def agrees(self) -> bool:
-        """Only the weights decide. Adam, for one, gives the same for gradients of any scale."""
+    def agrees_in(self, *stages: str) -> bool:
         names = [{e.layer for e in one.trace("weight").events} for one in (self.own, self.other)]
         if names[0].isdisjoint(names[1]):
             raise CannotProbe("no weight has one name in both. Let both train the same model")
-        for stage in ("weight", "update") if self.nudged else ():
+        for stage in stages if self.nudged else ():
             noise = apart(_flat(self.own.trace(stage)), _flat(self.nudged[0].trace(stage)))
             if noise is None or noise > COARSE:
                 raise CannotProbe(
                     f"train= does not repeat itself, as a second run has other {stage}s. Let it "
                     "build its model, seed its own generators, and train in float32"
                 )
-        return not (self._difference("weight").first or self._difference("update").first)
+        return not any(self._difference(stage).first for stage in stages)
 
     def cause(self) -> dict[str, Any]:
         """The first stage of the step that differs."""
@@ -215,7 +227,7 @@ class _Pair:
         rounding = measure_rounding(
             self.own.trace(stage), *(one.trace(stage) for one in self.nudged)
         )
-        return compare(other, own, rounding)
+        return compare(other, own, {key: max(one, self.least) for key, one in rounding.items()})
 
     def _fields(self, difference: Difference, **further: str) -> dict[str, Any]:
         return described(difference) | {"layer": join(self.own.root, difference.layer)} | further

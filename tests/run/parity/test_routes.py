@@ -74,6 +74,24 @@ def test_a_route_may_differ_at_padded_positions():
     assert found(parity.route(lambda m, x, mask: m(x, mask) * ~mask[..., None]), **options)
 
 
+def test_a_loss_that_reads_padded_positions_does_not_count_where_those_differ():
+    def forward(x, mask, m):
+        y = m.layer(x).masked_fill(~mask[..., None], m.filling)
+        return y, y.square().mean()
+
+    mask = torch.arange(6) > torch.tensor([[-1], [1], [2]])
+    model = Apply(forward, layer=dense(8), filling=0.0)
+    filled = parity.variant(lambda model: setattr(model, "filling", 1.0))
+    assert not found(filled, model=model, inputs=(torch.randn(3, 6, 8), mask), padding_mask=1)
+
+
+def test_a_wrong_backward_pass_is_named_in_a_layer_with_no_weights():
+    def cut(model):
+        model.act.function = lambda x: x + (x.tanh() - x).detach()
+
+    assert found(parity.variant(cut), **classifier(act=Apply(torch.tanh))) == [("mismatch", "act")]
+
+
 class Adapted(nn.Module):
     def __init__(self):
         super().__init__()

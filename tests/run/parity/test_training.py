@@ -76,6 +76,19 @@ def test_a_mean_of_means_is_the_fault_of_the_loss():
     assert mismatches(lambda: fit(parts=2, averages=True), fit) == [("loss", 0)]
 
 
+@pytest.mark.parametrize(
+    ("train", "expected"),
+    [
+        (lambda: fit(parts=2), []),
+        (lambda: fit(parts=2, averages=True), [("loss", 0)]),
+        (lambda: fit(saved=fit(2), lost="moments"), [("optimizer", 2)]),
+    ],
+)
+def test_in_half_precision(train, expected):
+    half = torch.autocast("cpu", cache_enabled=False)
+    assert mismatches(half(train), half(fit)) == expected
+
+
 def test_another_weight_decay_is_the_fault_of_the_optimizer():
     assert mismatches(lambda: fit(weight_decay=0.0), fit) == [("optimizer", 0)]
 
@@ -92,7 +105,7 @@ def test_the_further_runs_leave_no_checkpoint_to_resume_from():
 
 
 def test_a_training_that_does_not_repeat_itself_is_an_error():
-    seeds = itertools.count()
+    seeds = itertools.count(1)
     with pytest.raises(ModelHealthError, match="does not repeat itself"):
         mismatches(lambda: (torch.manual_seed(next(seeds)), fit()), fit)
 

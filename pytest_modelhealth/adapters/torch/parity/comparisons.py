@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytest_modelhealth.adapters.devices import RandomState
+from pytest_modelhealth.adapters.devices import RandomState, repeatable
 from pytest_modelhealth.adapters.locations import starts_user_code
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.feeding import set_dropout
@@ -51,7 +51,7 @@ def make_comparisons(
         routes = _Routes(Copies(subject, call, predict), loss)
         try:
             subject.require_whole()
-            with _put_back(subject.layout.model):
+            with repeatable(subject.header.run.device), _put_back(subject.layout.model):
                 fields = getattr(routes, comparison.name)(**comparison.arguments)
         except CannotProbe as reason:
             fields = {"obstacle": str(reason)}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from pytest_modelhealth.adapters.devices import RandomState, reseed
 from pytest_modelhealth.adapters.locations import starts_user_code
+from pytest_modelhealth.adapters.tensors.unpacking import to_array
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.inference.outputs import selected
 from pytest_modelhealth.adapters.torch.intercept import announcing_forward, listening_alone
@@ -35,7 +36,9 @@ from pytest_modelhealth.adapters.torch.trees import copied
 from pytest_modelhealth.adapters.torch.trees import field as part_of
 from pytest_modelhealth.checks.probing import describe
 from pytest_modelhealth.compare.adapter import CannotProbe
+from pytest_modelhealth.compare.culprits import CHANGED
 from pytest_modelhealth.compare.difference import Difference, compare, measure_rounding
+from pytest_modelhealth.compare.distances import apart
 from pytest_modelhealth.compare.joining import Grid, joined
 from pytest_modelhealth.compare.traces import Trace
 from pytest_modelhealth.dump.records import Header
@@ -43,7 +46,7 @@ from pytest_modelhealth.dump.records import Header
 starts_user_code(__file__)
 
 COARSE = 0.1  # rounding beyond this would hide a real difference
-HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HALF = (torch.bfloat16, torch.float16)
 
 Run = Callable[..., Any]  # as `run(model, *args, **kwargs)`
 Results = dict[tuple[str, int], Tensor]  # by role and number
@@ -128,7 +131,7 @@ class Copies:
             self.subject.autocast(),
             torch.set_grad_enabled(gradients or self._needs_gradients),
             _listening(stack) if is_traced else ExitStack(),
-            LayerTracer(stack) as tracer,
+            LayerTracer(stack, backflow=gradients) as tracer,
         ):
             output = run(layout.model, *args, **kwargs)
         results = self._results(output, layout.model)
@@ -146,19 +149,24 @@ class Copies:
         """How `other` differs from what `run` gives on a further copy."""
         __tracebackhide__ = True
         grid = grid or self.grid
-        half = next((t.dtype for t in other.results.values() if t.dtype in HALF.values()), None)
+        with self.subject.autocast():
+            device = torch.device(self.subject.header.run.device).type
+            dtypes = [torch.get_autocast_dtype(device)] * torch.is_autocast_enabled(device)
+        dtypes += [one.dtype for one in (*other.results.values(), *other.layout.model.parameters())]
+        half = next((one for one in _HALF if one in dtypes), None)
 
         def reference(direction: int = 0) -> Pass:
             __tracebackhide__ = True
             prepare(model := self.fresh())
             layout = self.layout_of(model)
-            with self.subject.autocast():
-                nudge_model(model, direction, half)
+            nudge_model(model, direction, half)
             with torch.compiler.set_stance("force_eager"):
                 return self.forward(layout, run, gradients=gradients)
 
         first = reference()
         keys = _common(first.results, other.results)
+        if any(_part_at_padding(first.results[key], other.results[key], grid) for key in keys):
+            keys = [key for key in keys if key[0] != "loss"]  # which may read those positions
         if not any(first.results[key].isfinite().any() for key in keys):
             raise CannotProbe("the model gives only NaN or Inf with canonical weights")
         old = _finished(first, keys, grid, gradients)
@@ -167,8 +175,11 @@ class Copies:
         if compare(grid.without_padding(old), new, {}).verdict == "same":
             other.is_identical = not other.rewritten and _is_identical(old, new)
             return Difference("same")
-        nudged = (_finished(reference(sign), keys, grid, gradients) for sign in (1, -1))
-        rounding = measure_rounding(old, *map(grid.without_padding, nudged))
+        # The reference may not round as coarsely as `other`, so there a nudge counts in full.
+        signs, least = ((1,), torch.finfo(half).eps / 2) if half else ((1, -1), 0.0)
+        nudged = (_finished(reference(sign), keys, grid, gradients) for sign in signs)
+        measured = measure_rounding(old, *map(grid.without_padding, nudged))
+        rounding = {key: max(one, least) for key, one in measured.items()}
         if (noise := max(rounding[(self.call.layer.name, *key)] for key in keys)) > COARSE:
             raise CannotProbe(
                 f"rounding alone moves the prediction by {noise:.0%}. Run the model in float32, "
@@ -196,11 +207,11 @@ class Copies:
         }
 
 
-def nudge_model(model: nn.Module, direction: int, half: torch.dtype | None) -> None:
+def nudge_model(model: nn.Module, direction: int, half: torch.dtype | None = None) -> None:
     """By the rounding of the weights, or of a half precision in which some route computes."""
     for name, tensor in model.named_parameters() if direction else ():
         if tensor.is_floating_point() and not nn.parameter.is_lazy(tensor):
-            with torch.autocast(tensor.device.type, half) if half else ExitStack():
+            with torch.autocast(tensor.device.type, half, enabled=half is not None):
                 nudge({name: tensor}, direction)
 
 
@@ -223,6 +234,12 @@ def _common(first: Results, second: Results) -> list[tuple[str, int]]:
     return keys
 
 
+def _part_at_padding(first: Tensor, second: Tensor, grid: Grid) -> bool:
+    if first.shape != second.shape or (real := grid.mask(tuple(first.shape))).all():
+        return False
+    return (apart(*(np.where(real, 0, to_array(one)) for one in (first, second))) or 0) > CHANGED
+
+
 def _finished(made: Pass, keys: list[tuple[str, int]], grid: Grid, gradients: bool) -> Trace:
     __tracebackhide__ = True
     tracer, results = made.tracer, [made.results[key] for key in keys]
@@ -232,7 +249,7 @@ def _finished(made: Pass, keys: list[tuple[str, int]], grid: Grid, gradients: bo
         masks = (torch.as_tensor(grid.mask(tuple(t.shape)), device=t.device) for t in results)
         counted = [torch.where(mask, one, 0) for mask, one in zip(masks, results, strict=True)]
         tracer.note_gradients(
-            pushed([one.float() if one.dtype in HALF.values() else one for one in counted])
+            pushed([one.float() if one.dtype in _HALF else one for one in counted])
         )
     events = tracer.trace.events
     if made.rewritten:  # as by merging an adapter, which then has no part in the pass
