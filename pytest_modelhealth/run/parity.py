@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -143,12 +144,8 @@ def _first_difference(own: Callable[[int], Record], other: Record, steps: int) -
     __tracebackhide__ = True
     ours, theirs = _histories(own(0), steps), _histories(other, steps)
     counts, other_counts = list(map(len, ours)), list(map(len, theirs))
-    if counts != other_counts or not counts:
-        raise CannotProbe(
-            f"the models of train= make {counts} steps, and those of the other {other_counts}. "
-            f"Let both train the same models for steps={steps}"
-        )
-    for step, model in sorted((s, m) for m, count in enumerate(counts) for s in range(count)):
+    shared = map(min, counts, other_counts) if len(ours) == len(theirs) else ()
+    for step, model in sorted((s, m) for m, count in enumerate(shared) for s in range(count)):
         pair = _Pair(ours[model][step], theirs[model][step], [])
         if pair.agrees_in("weight", "update"):
             continue
@@ -162,9 +159,12 @@ def _first_difference(own: Callable[[int], Record], other: Record, steps: int) -
         if not pair.agrees_in("weight", last):
             return pair.cause() | {"step": step}
         if half:
-            return {
-                "remark": f"half precision parts the runs in step {step}, so no later one was compared"
-            }
+            return {"remark": f"half precision parts the runs in step {step}, the last compared"}
+    if counts != other_counts or not counts:
+        raise CannotProbe(
+            f"the models of train= make {counts} steps, and those of the other {other_counts}. "
+            f"Let both train the same models for steps={steps}"
+        )
     return {}
 
 
@@ -204,7 +204,11 @@ class _Pair:
             return self._fields(found, layer="loss", what="its gradient", cause="loss")
         if (found := self._difference("gradient")).first is None:
             rates = self.own.rates, self.other.rates
-            case = "" if np.allclose(*map(sum, rates), atol=0) else "at the rates {} and {}"
+            case = (
+                ""
+                if math.isclose(sum(rates[0]), sum(rates[1]), rel_tol=1e-5)
+                else "at the rates {} and {}"
+            )
             case = case.format(*(", ".join(f"{rate:.3g}" for rate in one) for one in rates))
             found = self._difference("update")
             return self._fields(found, layer="optimizer", cause="update", case=case)

@@ -153,7 +153,7 @@ def test_an_optimizer_that_is_built_anew_goes_on_counting():
 
     health = examine(train=main)
     assert health.loss.to_numpy().shape == (1, 3)
-    health.assert_healthy()
+    assert named(health) == [("optimizer-misuse", "optimizer")]
 
 
 def test_a_step_that_raised_does_not_end_the_recording():
@@ -365,7 +365,7 @@ def test_a_model_that_is_rebuilt_from_its_checkpoint_goes_on_under_its_names():
             checkpoint = model.state_dict()
 
     health = examine(train=main, steps=5)
-    health.assert_healthy()
+    assert named(health) == [("optimizer-misuse", "optimizer")]
     assert list(health.grad_norm().layers) == ["0", "2"]
     assert list(health.activation_rms("1").steps) == [0, 1, 2, 3, 4]
     assert health.activation_rms("1") > 0

@@ -20,6 +20,7 @@ from pytest_modelhealth.adapters.selection import require_match
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall, Recorder, may_retry
 from pytest_modelhealth.adapters.torch.feeding import Objective, set_dropout
 from pytest_modelhealth.adapters.torch.layout import Layout
+from pytest_modelhealth.adapters.torch.masters import keeps_remainder
 from pytest_modelhealth.adapters.torch.parity.accumulation import Cut
 from pytest_modelhealth.adapters.torch.parity.comparisons import make_comparisons
 from pytest_modelhealth.adapters.torch.parity.copies import call_model
@@ -28,6 +29,7 @@ from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Replay, 
 from pytest_modelhealth.adapters.torch.probes.values import following
 from pytest_modelhealth.adapters.torch.state import ModelState, tensors_of
 from pytest_modelhealth.adapters.torch.trees import copied
+from pytest_modelhealth.checks.kinds.not_updated import KeptRemainder
 from pytest_modelhealth.dump.facts import Definitions, LargeInputs, write_facts
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec.config.optimizers import clip, optimizer_factory, scheduler_factory
@@ -174,6 +176,8 @@ class Runner:
                 hook.step_end(self._model, step, loss)
         self._clear_gradients()
         self.recorder.weights.release()
+        if keeps_remainder(self._optimizer):
+            write_facts(self._job.record.header, KeptRemainder, KeptRemainder(optimizer=0))
         self._optimizer.state.clear()
 
     def compare(self) -> None:

@@ -1,11 +1,14 @@
 """`parity.cached()` on hand-written decoders of several conventions, and on `transformers`."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from pytest_modelhealth import ModelHealthError, examine, parity, synthetic
+from tests.support.paths import ROOT
 
 TOKENS = synthetic.tokens(3, 12, vocab=40, labels="next")
 
@@ -161,3 +164,12 @@ def test_a_model_of_transformers(is_broken):
                 self.model.layers[1].mlp.register_forward_hook(lambda *io: F.normalize(io[2]))
 
     assert [one.layer for one in mismatches(Llama)] == ["model.layers.1.mlp"] * is_broken
+
+
+def test_the_broken_example_fails_as_the_manual_shows(pytester, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    printed = pytester.runpytest("examples/broken_cache.py", "-p", "no:cacheprovider").stdout.str()
+    shown = (
+        (ROOT / "docs/parity.md").read_text(encoding="utf-8").split("```text")[1].split("```")[0]
+    )
+    assert re.sub(r"[E\d\s]", "", shown) in re.sub(r"[E\d\s]", "", printed)

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from pytest_modelhealth import Allow, ModelHealthError, examine, parity
 from pytest_modelhealth.cli import main
 from tests.support import project
-from tests.support.parts import Apply, chain, classifier, dense
+from tests.support.parts import Apply, chain, classifier, dense, residual
 
 KINDS = ["mismatch", "ignored-option"]
 
@@ -89,7 +89,8 @@ def test_a_wrong_backward_pass_is_named_in_a_layer_with_no_weights():
     def cut(model):
         model.act.function = lambda x: x + (x.tanh() - x).detach()
 
-    assert found(parity.variant(cut), **classifier(act=Apply(torch.tanh))) == [("mismatch", "act")]
+    options = classifier(block=residual(dense()), act=Apply(torch.tanh))
+    assert found(parity.variant(cut), **options) == [("mismatch", "act")]
 
 
 class Adapted(nn.Module):
@@ -113,6 +114,17 @@ def test_an_adapter_that_starts_at_zero_is_judged_when_merged(scale):
     merged = parity.variant(lambda model: model.adapted.merge(scale))
     options = classifier(adapted=Adapted(), act=nn.GELU())
     assert found(merged, **options) == [("mismatch", "adapted.base")] * (scale != 2)
+
+
+def test_a_variant_that_stores_a_merged_weight_beside_the_others_is_quiet():
+    def forward(x, m):
+        return x @ (m.first.weight @ m.second.weight if m.merged is None else m.merged)
+
+    def merge(model):
+        model.both.merged = model.both.first.weight @ model.both.second.weight
+
+    both = Apply(forward, first=dense(), second=dense(), merged=None)
+    assert not found(parity.variant(merge), **classifier(both=both))
 
 
 def test_a_variant_whose_layers_differ_is_quiet():
@@ -279,6 +291,8 @@ def test_waivers_and_checks_know_the_kinds():
     assert [one.message for one in health.notes] == [
         "parity.route(in_halves) is unused, as checks= leaves out mismatch"
     ]
+    with pytest.raises(ModelHealthError, match=r"has no parity\.differs"):
+        examine(checks=["ignored-option"], **classifier())
 
 
 def test_the_model_and_the_run_are_as_without_comparisons():

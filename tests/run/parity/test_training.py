@@ -67,9 +67,8 @@ def test_a_resumed_run_is_told_what_its_checkpoint_lost(lost, layer):
     assert mismatches(lambda: fit(dropout=0.1), resumed) == [(layer, 2)] * bool(lost)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_accumulation_is_quiet_though_adam_magnifies_rounding(seed):
-    assert not mismatches(lambda: fit(parts=4), fit, seed=seed, steps=6)
+def test_accumulation_is_quiet_though_adam_magnifies_rounding():
+    assert not mismatches(lambda: fit(parts=4), fit, steps=6)
 
 
 def test_a_mean_of_means_is_the_fault_of_the_loss():

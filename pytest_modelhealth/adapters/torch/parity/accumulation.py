@@ -42,8 +42,9 @@ class Accumulation:
         call = copies.call
         forward = Forward(call.layer.module)
         labels = forward.named(call.args, call.kwargs).get("labels")
-        is_told = _COUNT in forward.names and isinstance(labels, Tensor) and loss is None
-        self._told = {_COUNT: torch.ne(labels, IGNORED).sum()} if is_told else {}
+        self._told = {}
+        if _COUNT in forward.names and isinstance(labels, Tensor) and loss is None:
+            self._told[_COUNT] = (labels != IGNORED).sum()
         self._weights = np.ones(parts)
 
     def difference(self) -> Difference:
@@ -121,7 +122,7 @@ class Accumulation:
         loss.backward()
         trained = [one for one in model.parameters() if one.requires_grad]
         found = [torch.zeros_like(one) if one.grad is None else one.grad for one in trained]
-        return np.nan_to_num(np.concatenate([to_array(one).real.ravel() for one in found]))
+        return np.concatenate([np.nan_to_num(to_array(one).real).ravel() for one in found])
 
 
 def _fitted(whole: Any, *parts: Any) -> Array:

@@ -20,7 +20,7 @@ from pytest_modelhealth.adapters.torch.inference.calling import Forward
 from pytest_modelhealth.adapters.torch.layout import Layout
 from pytest_modelhealth.adapters.torch.modes import no_dispatch_modes
 from pytest_modelhealth.adapters.torch.parity.accumulation import Accumulation, Loss
-from pytest_modelhealth.adapters.torch.parity.copies import Copies, Pass, Run, call_model
+from pytest_modelhealth.adapters.torch.parity.copies import Copies, Pass, Run, call_model, held_by
 from pytest_modelhealth.adapters.torch.parity.decoding import decodings
 from pytest_modelhealth.adapters.torch.probes.calls import Frame, Stack
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
@@ -179,6 +179,7 @@ class _Routes:
         copies, before = self._copies, self._fresh()
         state = {name: one.clone() for name, one in _tensors(before).items()}
         dtype = next(iter(state.values()), torch.zeros(())).dtype
+        held = held_by(before.model)
         with torch.no_grad():
             changed = change(before.model)
         model = changed if isinstance(changed, nn.Module) else before.model
@@ -197,9 +198,11 @@ class _Routes:
             )
             return copies.predict(model, *cast(args), **cast(kwargs))
 
-        made = copies.forward(layout, run, gradients=True)
         same = {n for n in now.keys() & state.keys() if _are_equal(now[n], state[n])}
-        return replace(made, rewritten=(now.keys() | state.keys()) - same)
+        rewritten = (now.keys() | state.keys()) - same
+        stores = any(t.is_floating_point() for at, t in held_by(model).items() if at not in held)
+        made = copies.forward(layout, run, gradients=True)
+        return replace(made, rewritten=rewritten) if rewritten or stores else made
 
     def _compiled(self, options: dict[str, Any], *, with_layers: bool) -> Difference:
         __tracebackhide__ = True

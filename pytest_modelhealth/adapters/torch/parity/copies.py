@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -32,11 +32,10 @@ from pytest_modelhealth.adapters.torch.probes.layers import (
 )
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
 from pytest_modelhealth.adapters.torch.state import holdings
-from pytest_modelhealth.adapters.torch.trees import copied
-from pytest_modelhealth.adapters.torch.trees import field as part_of
+from pytest_modelhealth.adapters.torch.trees import copied, field
 from pytest_modelhealth.checks.probing import describe
 from pytest_modelhealth.compare.adapter import CannotProbe
-from pytest_modelhealth.compare.culprits import CHANGED
+from pytest_modelhealth.compare.culprits import CHANGED, Pairing
 from pytest_modelhealth.compare.difference import Difference, compare, measure_rounding
 from pytest_modelhealth.compare.distances import apart
 from pytest_modelhealth.compare.joining import Grid, joined
@@ -65,7 +64,7 @@ class Pass:
     layout: Layout
     results: Results
     draws: bool
-    rewritten: set[str] = field(default_factory=set)  # parameters that a variant added or changed
+    rewritten: set[str] | None = None  # by a variant that stores new tensors: which parameters
     is_identical: bool = False  # to its reference, bit for bit and layer for layer
 
 
@@ -93,8 +92,7 @@ class Copies:
     def fresh(self) -> nn.Module:
         """A copy with canonical weights, in eval mode."""
         model = self.call.layer.module
-        held = [one for one in holdings(model, through_code=False) if isinstance(one, Tensor)]
-        memo = {id(one): one.detach().clone() for one in held if not one.is_leaf}
+        memo = {at: one.detach().clone() for at, one in held_by(model).items() if not one.is_leaf}
         try:
             model = copy.deepcopy(model, memo)
         except Exception as error:
@@ -173,7 +171,7 @@ class Copies:
         new = _finished(other, keys, grid, gradients)
         new = grid.without_padding(joined(new, old))
         if compare(grid.without_padding(old), new, {}).verdict == "same":
-            other.is_identical = not other.rewritten and _is_identical(old, new)
+            other.is_identical = other.rewritten is None and _is_identical(old, new)
             return Difference("same")
         # The reference may not round as coarsely as `other`, so there a nudge counts in full.
         signs, least = ((1,), torch.finfo(half).eps / 2) if half else ((1, -1), 0.0)
@@ -196,15 +194,19 @@ class Copies:
 
     def _results(self, output: Any, model: nn.Module) -> Results:
         key = self.subject.input_spec.output
-        if key is not None and part_of(output, key) is not None:
+        if key is not None and field(output, key) is not None:
             output = selected(output, key, model)
-        first = [part_of(output, "logits"), part_of(output, "loss")]
+        first = [field(output, "logits"), field(output, "loss")]
         tensors = list({id(one): one for one in values_in([first, output])}.values())
         predictions = [one for one in tensors if one.ndim]
         losses = [one for one in tensors if not one.ndim]
         return {("prediction", n): one for n, one in enumerate(predictions)} | {
             ("loss", n): one for n, one in enumerate(losses)
         }
+
+
+def held_by(model: nn.Module) -> dict[int, Tensor]:
+    return {id(one): one for one in holdings(model, through_code=False) if isinstance(one, Tensor)}
 
 
 def nudge_model(model: nn.Module, direction: int, half: torch.dtype | None = None) -> None:
@@ -252,7 +254,7 @@ def _finished(made: Pass, keys: list[tuple[str, int]], grid: Grid, gradients: bo
             pushed([one.float() if one.dtype in _HALF else one for one in counted])
         )
     events = tracer.trace.events
-    if made.rewritten:  # as by merging an adapter, which then has no part in the pass
+    if made.rewritten is not None:  # as by merging an adapter, which then has no part in the pass
         gone = {e.layer for e in events if e.operation == "gradient" and not np.any(e.value)}
         gone |= made.rewritten
         events = [e for e in events if e.operation != "gradient" or e.layer not in gone]
@@ -260,5 +262,5 @@ def _finished(made: Pass, keys: list[tuple[str, int]], grid: Grid, gradients: bo
 
 
 def _is_identical(old: Trace, new: Trace) -> bool:
-    twins = {event.key: event.value for event in new.events}
-    return all(e.key in twins and np.array_equal(e.value, twins[e.key]) for e in old.events)
+    pairing = Pairing(old, new)
+    return all(pairing.twin(event) and not pairing.distance(event) for event in old.events)

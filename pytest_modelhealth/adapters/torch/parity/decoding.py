@@ -80,7 +80,7 @@ class Decoding:
     def _cache_in(self, output: Any, logits: Tensor) -> Any:
         named = (field(output, name) for name in (self.cache, "past_key_values", "cache"))
         listed = output if isinstance(output, tuple | list) else ()
-        rest = (one for one in listed if one is not logits and getattr(one, "ndim", 1))
+        rest = (one for one in listed if one is not logits and getattr(one, "shape", None) != ())
         if (cache := next((one for one in (*named, *rest) if one is not None), None)) is None:
             raise CannotProbe(f"the model does not return its {self.cache}. {_OWN_ROUTE}")
         return cache
