@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from pkgutil import iter_modules
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -14,7 +15,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pytest_modelhealth.adapters.torch.layout import Layer
-from pytest_modelhealth.adapters.torch.loops import observers
 from pytest_modelhealth.adapters.torch.loops.optimizers import Optimizers
 from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
@@ -108,9 +108,9 @@ Event = Callable[[Observer], None]
 
 
 class Observers:
-    def __init__(self, loop: Loop) -> None:
-        for module in iter_modules(observers.__path__):
-            import_module(f"{observers.__name__}.{module.name}")
+    def __init__(self, loop: Loop, package: ModuleType) -> None:
+        for module in iter_modules(package.__path__):
+            import_module(f"{package.__name__}.{module.name}")
         classes = sorted(Observer.__subclasses__(), key=lambda cls: cls.__name__)
         self._loop = loop
         checks = loop.options.checks

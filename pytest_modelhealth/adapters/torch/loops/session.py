@@ -23,7 +23,7 @@ from pytest_modelhealth.adapters.tensors.unpacking import local
 from pytest_modelhealth.adapters.torch.capture.recorder import may_retry
 from pytest_modelhealth.adapters.torch.intercept import announcing_forward, listening
 from pytest_modelhealth.adapters.torch.layout import Weight
-from pytest_modelhealth.adapters.torch.loops import discovery
+from pytest_modelhealth.adapters.torch.loops import discovery, observers
 from pytest_modelhealth.adapters.torch.loops.hooks import Roots, TrainingHooks
 from pytest_modelhealth.adapters.torch.loops.models import Models
 from pytest_modelhealth.adapters.torch.loops.observer import Event, Loop, Observers
@@ -109,7 +109,7 @@ class Session:
             step=lambda: self._step,
             is_cut_short=lambda: self._is_in_event,
         )
-        self._observers = Observers(loop)
+        self._observers = Observers(loop, observers)
         self.lead = 0  # the most steps that any optimizer has made
         self.overflows = 0
         self.prediction: Any = None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -187,7 +187,7 @@ def _unscales(optimizer: Optimizer) -> bool:
     return getattr(optimizer, "grad_scale", None) is not None
 
 
-def _last_with_gradient(parameters: list[Tensor]) -> Tensor | None:
+def _last_with_gradient(parameters: Sequence[Tensor]) -> Tensor | None:
     """The first is often an embedding, whose gradient is mostly zeros."""
     plain = (one for one in parameters[::-1] if type(one.grad) is Tensor and is_strided(one.grad))
     return next(plain, None)
@@ -243,7 +243,7 @@ class Clips(Observer):
 
     def backward_begins(self, roots: list[Tensor]) -> None:
         for one, gradient, version, location in self._pending.values():
-            if one.grad is not None and one.grad is gradient() and one.grad._version == version:
+            if (now := one.grad) is not None and now._version == version and now is gradient():
                 self.report("partial clip", location)
         self._pending.clear()
 
