@@ -110,8 +110,9 @@ class BaseSide:
     def pytest_collection_modifyitems(
         self, config: pytest.Config, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
+        found = list(items)  # one that the base's conftest.py deselects is not new for that
         yield
-        marked = {collection.id_of(item): item for item in items if collection.has_model(item)}
+        marked = {collection.id_of(x): x for x in (*items, *found) if collection.has_model(x)}
         for path in config.args:
             file = collection.shown(Path(path), config)
             if not any(map(self._survey.past.get, _lineage(file))):

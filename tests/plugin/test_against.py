@@ -169,7 +169,9 @@ def test_broken(): ...
 def test_skipped(): ...
 """
     repo.write("test_more.py", HEADER + tests)
+    repo.write("conftest.py", "def pytest_collection_modifyitems(items): items.clear()")
     repo.branch()
+    repo.write("conftest.py", "")
     (repo.path / "test_it.py").unlink()
     added = "@model_health(model=lambda: small(5))\ndef test_added(): ...\n"
     repo.write("test_moved.py", HEADER + NET.replace("test_net", "test_renamed") + added)
@@ -372,17 +374,25 @@ def test_the_base_has_its_submodules_and_what_git_lacks(repo, pytester):
     repo.write(".gitignore", "data/\n_version.py\nlarge.bin")
     repo.branch()
     repo.write("vendor/part.py", "SIDE = 'head'")
-    for name in ("data/rows.csv", "_version.py", "untracked.txt", "added.py", "large.bin"):
+    for name in (
+        "data/rows.csv",
+        "_version.py",
+        "untracked.txt",
+        "added.py",
+        "large.bin",
+        "../near",
+    ):
         repo.write(name, "1")
     os.truncate(repo.path / "large.bin", 2**26)
     code = """
         import os, subprocess, _version, vendor.part
         print(vendor.part.SIDE, open("data/rows.csv").read(), open("untracked.txt").read())
-        print(os.path.exists("added.py"), os.path.islink("large.bin"), flush=True)
+        print(os.path.exists("added.py"), os.path.islink("large.bin"))
+        print(open("../near").read(), flush=True)
         open("data/rows.csv", "w").close()
         subprocess.run(["git", "log", "-1", "--format=%s"])
     """
-    assert at_base(repo, code).split() == ["base", "1", "1", "False", "True", "Start"]
+    assert at_base(repo, code).split() == ["base", "1", "1", "False", "True", "1", "Start"]
     assert (repo.path / "data/rows.csv").read_text() == "1"
 
 

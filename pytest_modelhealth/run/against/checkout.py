@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -94,6 +94,9 @@ class Checkout:
 
     def _make(self) -> None:
         _export(self._base.top, self._base.commit, self._tree)
+        with suppress(OSError):  # for paths such as ../data
+            for neighbour in set(self._base.top.parent.iterdir()) - {self._base.top}:
+                self._tree.with_name(neighbour.name).symlink_to(neighbour)
         site = self._scratch / "site"
         try:
             for entry in self._borrowed:
