@@ -405,11 +405,12 @@ def _entries(mapping: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def _differs(live: Any, saved: Any, apart: str | None = None) -> bool:
+    if isinstance(saved, dict) and type(live) is not dict:
+        live = _entries(live)
     if len(live) != len(saved):
         return True
     if not isinstance(saved, dict):
         return not all(map(is_, live, saved))
-    live = live if type(live) is dict else _entries(live)
     if all(map(is_, live.values(), saved.values())):
         return not all(map(is_, live.keys(), saved))
     return apart is None or any(
@@ -422,9 +423,9 @@ def _refill(live: Any, saved: Any) -> None:
         live.clear()
         (live.update if isinstance(live, set) else live.extend)(saved)
         return
-    for key in [key for key in live if key not in saved]:
+    for key in [key for key in _entries(live) if key not in saved]:
         del live[key]
-    if not all(map(is_, live, saved)):  # their order has changed
+    if not all(map(is_, _entries(live), saved)):  # their order has changed
         live.clear()
     for key, value in saved.items():
         if dict.get(live, key, MISSING) is not value:

@@ -179,6 +179,23 @@ def test_unusual_holdings_stop_no_probe(size):
     )
 
 
+def test_a_dict_that_lists_keys_before_it_loads_them_is_put_back():
+    class Lazy(dict):
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            return iter("a")
+
+    model = nn.Linear(2, 2)
+    model.table = Lazy()
+    saved = state.ModelState(model)
+    assert not saved.has_changed()
+    model.table["b"] = 1
+    saved.restore()
+    assert not model.table.items()
+
+
 def test_a_large_frozen_weight_that_nothing_writes_is_not_copied(monkeypatch):
     monkeypatch.setattr(state, "COPIED_AT_ONCE", 1000)
     copied, original = set(), state._Copy
