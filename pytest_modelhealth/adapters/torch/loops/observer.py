@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from importlib import import_module
 from pkgutil import iter_modules
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pytest_modelhealth.adapters.torch.layout import Layer
-from pytest_modelhealth.adapters.torch.loops.optimizers import Optimizers
+from pytest_modelhealth.adapters.torch.layout import Layer, Layout
+from pytest_modelhealth.adapters.torch.loops.optimizers import OptimizerInfo, Optimizers
 from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
 from pytest_modelhealth.checks.mistakes import Mistake
 from pytest_modelhealth.spec.options import Options
 
-if TYPE_CHECKING:
-    from pytest_modelhealth.adapters.torch.loops.recorded import RecordedModel
+
+class Model(Protocol):
+    """What an observer may read of a recorded model."""
+
+    layout: Layout
+    subject: Subject
+    holders: list[OptimizerInfo]
+
+    @property
+    def is_listening(self) -> bool: ...
 
 
 @dataclass(frozen=True, eq=False)
 class OuterCall:
     """The program calls a recorded model, or one of its layers, in any mode."""
 
-    model: RecordedModel
+    model: Model
     layer: Layer
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -40,7 +48,7 @@ class OuterCall:
 class Loop:
     """What the session knows. The list is live, and is not empty while an observer is told."""
 
-    models: list[RecordedModel]
+    models: Sequence[Model]
     options: Options
     optimizers: Optimizers
     here: Callable[[], str | None]  # the user's line that is running

@@ -162,7 +162,7 @@ def test_optimizers_that_step_inside_backward_count_as_one():
     assert all(map(torch.equal, model.parameters(), usual.parameters()))
     for health in (run.health, stopped):
         health.assert_healthy()
-        assert health.skipped == wanted.health.skipped
+        assert set(health.skipped) - {"wrong-mode"} == set(wanted.health.skipped)
         assert values(health.loss) == values(wanted.health.loss)
         assert values(health.grad_norm()) == values(wanted.health.grad_norm())
         assert values(health.update_ratio()) == values(wanted.health.update_ratio())

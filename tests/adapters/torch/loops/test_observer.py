@@ -1,3 +1,4 @@
+import copy
 import gc
 
 import torch
@@ -35,3 +36,29 @@ def test_an_observer_hears_the_recorded_steps_and_none_of_the_probes():
     del Diary
     gc.collect()
     assert heard == ["train", "backward", "step", "eval", "train", "backward", "step", "end"]
+
+
+def test_observers_change_no_bit_of_a_loop_that_uses_all_that_they_watch():
+    def loop():
+        torch.manual_seed(0)
+        encoder = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+        model = torch.nn.Sequential(encoder, torch.nn.Flatten(), torch.nn.BatchNorm1d(32))
+        average, optimizer = copy.deepcopy(model).eval(), torch.optim.Adam(model.parameters())
+        schedule, seen = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, 8), []
+        for _epoch in range(2):
+            for _ in range(4):
+                optimizer.zero_grad()
+                model(torch.randn(6, 4, 8)).abs().mean().backward()
+                seen.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+                optimizer.step()
+                schedule.step()
+                with torch.no_grad():
+                    for slow, live in zip(average.parameters(), model.parameters(), strict=True):
+                        slow.lerp_(live, 0.1)
+                    seen += [one(torch.randn(6, 4, 8)) for one in (average, model, average)]
+        return [*seen, *model.state_dict().values()]
+
+    plain = loop()
+    with record(steps=2):
+        watched = loop()
+    assert all(map(torch.equal, plain, watched))

@@ -103,6 +103,18 @@ def test_an_optimizer_that_keeps_the_remainder_loses_no_update(keeps):
     assert {kind for kind, _ in named(examine(train=loop))} == (set() if keeps else {"not-updated"})
 
 
+def test_so_does_one_that_is_given_as_an_option():
+    x, y = batch()
+    health = examine(
+        half_model,
+        inputs=x.bfloat16(),
+        targets=y,
+        loss=F.cross_entropy,
+        optimizer=lambda parameters: SignDescent(parameters, "kahan"),
+    )
+    assert not health.findings
+
+
 def test_a_sparse_embedding_trains_under_the_default_optimizer():
     def build():
         return nn.Sequential(nn.EmbeddingBag(50, 16, sparse=True), nn.Linear(16, 4))
