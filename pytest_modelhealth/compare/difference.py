@@ -51,7 +51,9 @@ class Difference:
     roundings: Mapping[Event, float] = field(default_factory=dict)
 
 
-def measure_rounding(trace: Trace, *nudged: Trace, region: Region | None = None) -> Rounding:
+def measure_rounding(
+    trace: Trace, *nudged: Trace, region: Region | None = None
+) -> dict[Key, float]:
     """How far each value moves when the weights are nudged.
 
     Halfway between two opposite nudges their own effect is gone. What remains is true rounding,

@@ -375,7 +375,8 @@ def sketching(options: Options) -> Options:
 def _drawn_outside() -> int:
     """A checksum of the global generators, if anything outside a run has drawn from them."""
     fresh = torch.Generator().manual_seed(torch.initial_seed()).get_state()
-    states = [] if torch.equal(fresh, torch.get_rng_state()) else [torch.initial_seed()]
     state: Any = np.random.get_state()
-    states += [int(state[1][1])] * (state[2] < len(state[1]) - 1)
-    return zlib.crc32(repr(states).encode()) if states else 0
+    is_untouched = torch.equal(fresh, torch.get_rng_state()), state[2] >= len(state[1]) - 1
+    words = torch.get_rng_state().numpy(), np.append(state[1], state[2])
+    used = (one.tobytes() for one, unused in zip(words, is_untouched, strict=True) if not unused)
+    return zlib.crc32(b"".join(used))

@@ -84,7 +84,7 @@ DAMAGE = {
     "misspelt": (TEXT.replace('"grad"', '"gard"'), "not a measure"),
     "repeated key": (TEXT.replace('"steps"', '"seed"'), "'seed' appears twice"),
     "repeated layer": (TEXT.replace('"head"', '"norm"'), "'norm' appears twice"),
-    "short sketch": (re.sub(r'("output": "\S+ )....', r"\1", SECOND_TEXT), "not a sketch"),
+    "short sketch": (re.sub(r'("output": "[\d.]+ )....', r"\1", SECOND_TEXT), "not a sketch"),
     "misspelt value": (SECOND_TEXT.replace('"gradient"', '"gardient"'), "not a value"),
     "nested": ("[" * 100_000, "damaged"),
 }

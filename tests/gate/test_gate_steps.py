@@ -93,3 +93,12 @@ def test_a_command_is_compared_by_value(project):
     project.edit("decay")
     project.gate()
     assert project.findings() == [("drift", "optimizer")]
+
+
+def test_a_loop_on_lazy_layers_is_gated_by_bands_and_says_why(project):
+    lazy = LOOP.replace("nn.Linear(8, 16)", "nn.LazyLinear(16)")
+    project.pytester.makepyfile(loop=lazy.replace("copy.deepcopy(model)", "nn.Identity()"))
+    project.update().assert_outcomes(passed=1)
+    project.gate().assert_outcomes(passed=1)
+    gate = project.report()[0]["gate"]
+    assert gate["method"] == "bands" and "makes its weights as it runs" in gate["message"]

@@ -30,9 +30,9 @@ def gated(project, recorded):
 
 def test_an_unchanged_model_costs_one_run_and_two_under_another_seed(gated):
     gated.gate().assert_outcomes(passed=1)
-    assert gated.builds == 1
+    assert gated.runs == 1
     gated.gate("--modelhealth-seed=99").assert_outcomes(passed=1)
-    assert gated.builds == 2
+    assert gated.runs == 2
 
 
 def test_another_thread_count_costs_one_run_and_changes_no_byte(project):
@@ -42,7 +42,7 @@ def test_another_thread_count_costs_one_run_and_changes_no_byte(project):
     torch.set_num_threads(threads + 1)
     try:
         project.gate().assert_outcomes(passed=1)
-        assert project.builds == 1
+        assert project.runs == 1
         project.update("--modelhealth-seed=5").assert_outcomes(passed=1)
     finally:
         torch.set_num_threads(threads)
@@ -54,7 +54,7 @@ def test_weights_drawn_in_another_order_match_after_a_run_from_shared_weights(ga
     gated.gate().stdout.fnmatch_lines(["*matches its baseline (2 runs)*"])
     gated.mark("optimizer=lambda m: torch.optim.Adam(m.parameters(), betas=(0.8, 0.999))")
     gated.gate().assert_outcomes(failed=1)
-    assert (gated.findings(), gated.builds) == ([("drift", "optimizer")], 4)
+    assert (gated.findings(), gated.runs) == ([("drift", "optimizer")], 4)
 
 
 def test_a_lost_residual_is_blocked_with_its_line_and_can_be_accepted(gated):
@@ -80,7 +80,7 @@ def test_a_lost_residual_is_blocked_with_its_line_and_can_be_accepted(gated):
 def test_a_change_of_structure_fails_in_one_run(gated, edit, layer):
     gated.edit(edit)
     gated.gate().assert_outcomes(failed=1)
-    assert (gated.findings(), gated.builds) == ([("structure", layer)], 1)
+    assert (gated.findings(), gated.runs) == ([("structure", layer)], 1)
 
 
 def test_a_waiver_hides_its_cause_and_symptoms_but_no_other_cause(gated):
@@ -157,8 +157,7 @@ def test_an_allowed_freeze_or_rate_hides_no_other_change_of_the_optimizer(gated)
 
     gated.edit("frozen")
     mark("'structure', 'stem'", "torch.optim.SGD(m.parameters(), lr=1e-3)")
-    gated.gate()
-    assert ("drift", "optimizer") in gated.findings()
+    gated.gate().stdout.fnmatch_lines(["E   drift in *update rms*"])
     gated.edit()
     groups = (
         "torch.optim.Adam([dict(params=m.stem.parameters()), dict(params=m.head.parameters(), "
@@ -295,7 +294,7 @@ def test_callbacks_act_on_every_run_and_only_the_tests_own_is_judged(project):
         """
     )
     output = project.update("-s").stdout.str()
-    assert (output.count("heard check"), output.count("heard end"), project.builds) == (1, 1, 4)
+    assert (output.count("heard check"), output.count("heard end"), project.runs) == (1, 1, 4)
     assert initial_rms_of_head(project) == pytest.approx(3 / 48**0.5, rel=0.1)
     project.edit("residual")
     project.gate("-s").stdout.fnmatch_lines(["*heard end Finding(kind='drift'*"])

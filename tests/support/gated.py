@@ -99,6 +99,10 @@ class Project:
         return len((self.path / "builds.txt").read_text())
 
     @property
+    def runs(self):
+        return self.report()[0]["gate"]["runs"]
+
+    @property
     def baseline(self):
         (path,) = self.folder.iterdir()
         return path

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._C import _current_graph_task_id
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -27,6 +28,7 @@ from pytest_modelhealth.adapters.torch.loops.hooks import probing
 from pytest_modelhealth.adapters.torch.modes import OperationMode, by_name, unobserved
 from pytest_modelhealth.adapters.torch.probes import layers
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Subject, blaming
+from pytest_modelhealth.adapters.torch.state import tensors_of
 from pytest_modelhealth.adapters.torch.trees import copied, map_tensors, tensors_in
 from pytest_modelhealth.compare.adapter import CannotProbe
 from pytest_modelhealth.compare.canonical import noise
@@ -58,7 +60,7 @@ class ValueRecorder:
         self._dealings: dict[str, Dealing] = {}  # by the model's root
         self._called: set[str] = set()
         self._parts: dict[str, list[Sketch]] = defaultdict(list)  # of the step in progress, by role
-        self._updates = 0
+        self._updates, self._is_off = 0, False
         self._updated: set[str] = set()
         self._before: dict[str, tuple[Array, Array]] = {}  # weights and their gradients
         self._buffers: dict[str, Array] = {}
@@ -68,8 +70,10 @@ class ValueRecorder:
     def call_begins(self, layout: Layout, layer: Layer, args: Any, kwargs: Any) -> None:
         is_new = layout.root not in self._layouts
         self._layouts[layout.root] = layout
-        if layout.is_sharded:
-            self._values.missing = "the model is sharded"
+        if is_new and (layout.is_sharded or any(map(is_lazy, tensors_of(layout.model)))):
+            self._is_off = True
+            self._values = Values(missing="it is sharded, or makes its weights as it runs")
+        if self._is_off:
             return
         if is_new:
             self._note_start(layout, _together(_sketches(tensors_in((args, kwargs)))))
@@ -90,6 +94,8 @@ class ValueRecorder:
         own = list(model.parameters())
         for module in () if self._plan.get("shared") else modules:
             tensors = list(module.parameters()) if type(module) is type(model) else []
+            if any(map(is_lazy, (*tensors, *own))):
+                continue
             if [one.shape for one in tensors] == [one.shape for one in own]:
                 copies = (
                     a for a, b in zip(tensors, own, strict=True) if a is not b and not a.is_meta
@@ -97,6 +103,8 @@ class ValueRecorder:
                 self._copies += [(one, to_array(one)) for one in copies]
 
     def call_done(self, output: Any) -> None:
+        if self._is_off:
+            return
         self._parts["prediction"] += _sketches(layers.values_in(output))
         if before := self._random_state:
             now = RandomState()
@@ -155,7 +163,7 @@ class ValueRecorder:
         if not self._plan.get("shared"):
             moves = [sketch(to_array(tensor) - start) for tensor, start in self._copies]
             self._note("buffer", "", _together(moves))
-        if self._dealings:
+        if self._dealings and not self._is_off:
             self._values.traces["shared steps" if self._plan.get("shared") else "steps"] = (
                 self._steps
             )
@@ -170,7 +178,8 @@ class ValueRecorder:
         self._steps.events.append(Event.of(role, name, value, number))
 
     def _parameters(self) -> dict[str, Tensor]:
-        return {k: v for layout in self._layouts.values() for k, v in _keyed(layout).items()}
+        layouts = () if self._is_off else self._layouts.values()
+        return {k: v for layout in layouts for k, v in _keyed(layout).items()}
 
     def _gathered(self, array_of: Callable[[str], Array | None]) -> dict[str, Sketch]:
         dealings = self._dealings.values()
