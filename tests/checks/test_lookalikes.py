@@ -471,6 +471,16 @@ def sum_of_losses_that_starts_from_a_kept_zero():
     return options | {"loss": lambda y, t: F.cross_entropy(y[0], t) + y[1]}
 
 
+@healthy("no-gradient")
+def detector_with_a_level_that_no_box_matches():
+    def detect(x, m):
+        boxes = torch.cat([level(x) for level in m.levels], 1)
+        return {"boxes": boxes[:, torch.arange(6)].square().mean()} if m.training else [boxes]
+
+    model = Apply(detect, levels=nn.ModuleList(dense(12, 4) for _ in range(3)))
+    return {"model": model, "inputs": torch.randn(BATCH, 12), "loss": lambda y, _: y["boxes"]}
+
+
 @healthy()
 def language_model_with_time_first():
     options = language_model(rnn=Apply(lambda x, m: m.inner(x)[0], inner=nn.GRU(WIDTH, WIDTH)))
