@@ -132,8 +132,19 @@ def factory_that_returns_one_instance():
 
 
 @healthy
-def lazy_layer_is_reloaded():
-    return built(lazy=lambda: nn.LazyLinear(WIDTH), act=lambda: Apply(lambda x: x.sin()))
+def factory_that_initialises_a_shared_layer():
+    shared = dense()
+
+    def again():
+        nn.init.normal_(shared.weight, std=0.2)
+        return Apply(lambda x, m: m.inner(x), inner=shared)
+
+    return built(odd=again)
+
+
+@fault("mismatch", "odd")
+def unsaved_buffer_beside_a_lazy_layer(bug):
+    return built(lazy=lambda: nn.LazyLinear(WIDTH), odd=lambda: Projection(persistent=not bug))
 
 
 @fault("mismatch", "encoder", "kept.sum(1) /")
@@ -288,6 +299,32 @@ def test_a_checkpoint_that_draws_another_mask(reentrant, bug):
     assert all("checkpoint(" in one.source for one in findings)
 
 
+@pytest.mark.parametrize("factor", [2, 3])
+def test_a_function_in_the_loss_that_sets_up_its_context_apart(factor):
+    class Square(torch.autograd.Function):
+        forward = staticmethod(lambda x: x.square().mean())
+        setup_context = staticmethod(lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (x,) = ctx.saved_tensors
+            return gradient * factor * x / x.numel()
+
+    findings = examine(**classifier() | {"loss": lambda y, _: Square.apply(y - 1)}).findings
+    assert [(one.kind, one.layer) for one in findings] == [("mismatch", "loss")] * (factor == 3)
+
+
+@pytest.mark.parametrize("bug", [True, False])
+def test_the_backward_pass_of_a_custom_operator(bug):
+    @torch.library.custom_op(f"owed::double_{bug}", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    double.register_autograd(lambda ctx, gradient: gradient * (1 if bug else 2))
+    findings = examine(**classifier(odd=Apply(lambda x: double(x)))).findings
+    assert [(one.kind, one.layer) for one in findings] == [("mismatch", "odd")] * bug
+
+
 @fault("no-gradient", "odd.qkv")
 def keys_used_as_values(bug):
     def attend(x, m):
@@ -322,6 +359,15 @@ def last_block_has_no_use_for_its_residual():
         return total
 
     return classifier(odd=Apply(stack, layers=nn.ModuleList(dense(outputs=64) for _ in range(2))))
+
+
+@healthy
+def mode_of_a_distribution():
+    def mode(x, m):
+        mean, log_scale = m.moments(x).chunk(2, -1)
+        return torch.distributions.Normal(mean, log_scale.exp()).mode
+
+    return classifier(odd=Apply(mode, moments=dense(outputs=2 * WIDTH)))
 
 
 @healthy

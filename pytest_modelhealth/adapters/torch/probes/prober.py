@@ -14,6 +14,7 @@ import torch
 
 from pytest_modelhealth.adapters.limits import is_dormant
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall, Recorder
+from pytest_modelhealth.adapters.torch.graphs import graph_root
 from pytest_modelhealth.adapters.torch.intercept import listening
 from pytest_modelhealth.adapters.torch.layout import Layer, Weight
 from pytest_modelhealth.adapters.torch.probes import gradients, routes, schedules
@@ -82,6 +83,7 @@ class Prober:
         self._gradient_squares = np.zeros(0)  # the largest so far, by tensor id
         self._broken = False
         self._works_in_place = False
+        self._scales: list[Any] = []
         self._drawing: dict[Layer, None] = {}  # those whose own code draws in training
         self._backwards = Backwards()
         self._norms: Norms
@@ -115,6 +117,8 @@ class Prober:
     def _see(self, stack: Stack, op: Op) -> None:
         if op.name in routes.DRAWS and stack.frames and stack.frames[-1].layer.module.training:
             self._drawing[stack.frames[-1].layer] = None
+        if op.name in ("exp", "softplus"):  # a distribution's scale, which its mode does not need
+            self._scales += map(graph_root, op.inputs())
         self._works_in_place |= op.kwargs.get("inplace") is True
 
     def _measure(self, kind: str, facts: Iterable[Fact]) -> None:
@@ -257,7 +261,8 @@ class Prober:
 
     def _probe_first_pass(self, watcher: Watcher, rows: Rows, replay: Replay) -> None:
         subject, weights = self._subject, self._layout.trainable()
-        graph = Graph(chain(*watcher.outputs, watcher.loss_roots))
+        graph = Graph(chain(*watcher.outputs, watcher.loss_roots, self._scales))
+        self._scales = []
         gradients = rows[_ids(weights, "grad")]
         has_zeros = gradients[:, ZEROS] >= LEAST_SHARE * np.maximum(gradients[:, COUNT], 1)
         self._measure("no-gradient", unread_units(graph, list(compress(weights, has_zeros))))

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pytest_modelhealth.adapters.devices import seeded
+from pytest_modelhealth.adapters.devices import reseed
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout
@@ -36,6 +36,7 @@ from pytest_modelhealth.compare.distances import Distance, Region, change
 from pytest_modelhealth.compare.traces import Array, Chance, Event, Trace, ancestry
 from pytest_modelhealth.dump.facts import read_facts
 from pytest_modelhealth.dump.records import Header
+from pytest_modelhealth.redaction import redact
 
 LARGEST_REBUILT = 512 << 20  # bytes
 DRAWS = frozenset("rand rand_like uniform bernoulli".split())
@@ -73,8 +74,8 @@ class Reloading:
         subject, layout = self._subject, self._subject.layout
         if all(layer.node.definition is None for layer in layout.layers.values()):
             return  # torch's own layers save all that they need
-        with seeded(subject.seed + 1), blaming(layout):
-            fresh = self._built() if subject.build else self._untrained_copy()
+        with blaming(layout):
+            fresh = self._built(subject.build) if subject.build else self._untrained_copy()
         if fresh is None:
             return
         try:
@@ -82,14 +83,13 @@ class Reloading:
                 saved = layout.model.state_dict()
                 missing, unexpected = fresh.load_state_dict(saved, strict=False)
         except ModelRaised as raised:
-            error = " ".join(str(raised.__cause__).split())
+            error = redact(" ".join(str(raised.__cause__).split()))
         else:
             trainable = {weight.name for weight in layout.trainable()}
             if missing and not unexpected and trainable.isdisjoint(missing):
                 raise CannotProbe("the state_dict leaves frozen weights out")
-            keys = [f"{key} has no place" for key in unexpected] + [
-                f"{key} is missing" for key in missing
-            ]
+            keys = [f"{key} has no place" for key in unexpected]
+            keys += [f"{key} is missing" for key in missing]
             error = ", ".join(keys[:3])
         if error:
             names = (name for name in layout.header.nodes if name and f"{name}." in error)
@@ -115,19 +115,17 @@ class Reloading:
             first = trained.model.forward(trace=True)
             yield from _located("reloaded", trained, first, forward(trace=True))
 
-    def _built(self) -> nn.Module | None:
+    def _built(self, build: Callable[[], nn.Module]) -> nn.Module | None:
         subject, model = self._subject, self._subject.layout.model
         tensors = tensors_of(model)
         if sum(tensor.nbytes for tensor in tensors if is_strided(tensor)) > LARGEST_REBUILT:
             raise CannotProbe("the model is too large to build twice and reload")
-        with seeing_calls(_without_initialising):
-            fresh = subject.build() if subject.build else model
+        with subject.trial("train"), seeing_calls(_without_initialising):  # they may share parts
+            reseed(subject.seed + 1)
+            fresh = build()
         if fresh is model:
             return None
-        parts = [
-            {name: type(m).__name__ for name, m in one.named_modules()} for one in (model, fresh)
-        ]
-        if parts[0] != parts[1] or _names(fresh) != _names(model):
+        if _parts(fresh) != _parts(model):
             raise CannotProbe("a fresh model has other layers, so it cannot be reloaded")
         return fresh.to(subject.header.run.device)
 
@@ -152,8 +150,11 @@ def _without_initialising(op: Op, func: Callable[..., Any]) -> Any:
     return func(*op.args, **op.kwargs)
 
 
-def _names(model: nn.Module) -> set[str]:
-    return {name for name, _ in model.named_parameters(remove_duplicate=False)}
+def _parts(model: nn.Module) -> dict[str, Any]:
+    return {
+        name: ((vars(type(one)).get("cls_to_become") or type(one)).__name__, *one._parameters)
+        for name, one in model.named_modules()
+    }
 
 
 def _unsaved(layout: Layout) -> Iterator[tuple[tuple[str, str], Tensor]]:
