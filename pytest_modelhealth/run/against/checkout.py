@@ -198,7 +198,7 @@ def _borrow(entry: Path, target: Path) -> None:
     if not (is_small and all(file.is_file() and os.access(file, os.R_OK) for file in files)):
         target.symlink_to(entry, target_is_directory=entry.is_dir())
     elif entry.is_dir():
-        shutil.copytree(entry, target, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(entry, target, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
     else:
         shutil.copy2(entry, target)
 
