@@ -26,6 +26,7 @@ _ROUTES = {
         "an activation overwrites its input, which is read again later, as by a shortcut.",
     ),
 }
+_CANNOT_LOAD = "a buffer appears or changes its shape in training, or a hook renames keys."
 # Published speech and text models let a window reach over the edge, and train well.
 _WINDOWS = ("conv", "pool", "unfold", "pad", "interpolate", "fft")
 
@@ -58,7 +59,7 @@ class Prediction(Check):
                 KIND,
                 fact.layer,
                 message,
-                hint,
+                _CANNOT_LOAD if fact.error else hint,
                 step=run.indices[-1],
                 location=fact.location,
                 change=fact.change,
