@@ -19,16 +19,16 @@ def sketch(array: Array) -> Sketch:
     """The shape plays no part. Masks and NaN count by their places alone."""
     flat = np.ravel(array)
     flat = flat.view(flat.real.dtype) if np.iscomplexobj(flat) else flat
-    padded = np.zeros(-(-flat.size // _WIDTH) * _WIDTH)
+    width = max(min(flat.size, _WIDTH), 1)
+    padded = np.zeros(-(-flat.size // width) * width)
     padded[: flat.size] = flat
-    with np.errstate(all="ignore"):
-        if not (squares := padded @ padded) < MASK**2:
-            padded[~(np.abs(padded) < MASK)] = -1.0
-            squares = padded @ padded
-    rows = padded.reshape(-1, _WIDTH)
+    if not (squares := float(np.vdot(padded, padded))) < MASK**2:
+        padded[~(np.abs(padded) < MASK)] = -1.0
+        squares = float(np.vdot(padded, padded))
+    rows = padded.reshape(-1, width)
     # Each projection is a product of two short random vectors, to save drawing a long one.
     left = _vectors("rows", 1 << len(rows).bit_length())[: len(rows)]
-    sums = ((left.T @ rows) * _vectors("columns", _WIDTH).T).sum(axis=1)
+    sums = (rows @ _vectors("columns", _WIDTH)[:width] * left).sum(axis=0)
     root = math.sqrt(max(flat.size, 1))
     return Sketch(flat.size, math.sqrt(squares) / root, tuple((sums / root).tolist()))
 

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pytest_modelhealth.checks.verdict import Waiver, is_covered
 from pytest_modelhealth.compare.culprits import UNCHANGED
 from pytest_modelhealth.compare.difference import (
+    APPROXIMATE,
     OF_TENSORS,
     Difference,
     Rounding,
@@ -31,6 +32,7 @@ Rerun = Callable[[Plan], Values]
 
 _UNREPEATABLE = 0.25  # with this much rounding, no change could show
 _IN_HALF_PRECISION = 30.0  # constants that were rounded once widen a pass in float32
+_IN_TRAINING = 2.5  # each step passes its rounding on, so the least that counts is wider
 _MAGNIFIED = 10.0  # an approximation moves the real steps by up to so many times its own size
 _CONSEQUENCES = ("loss", "gradient", "update", "buffer")
 _ALL_PHASES = ("rate", "forward", "loss", "backward", "update", "later")
@@ -96,7 +98,7 @@ class ByValue:
         self._unjudged: list[str] = []
         self._phases = {"init"}  # that are left to the bands
         self._changed_layer: str | None = None
-        self._widen = 1.0
+        self._widen = _IN_TRAINING
         self._is_compared = False
         self._has_same_weights = not self._dealing and _is_same(self._old, self._new, "weight")
         self.has_same_start = self._has_same_weights and self._old.state == self._new.state
@@ -229,7 +231,7 @@ class ByValue:
         found = self._differences("shared steps", shared, self._old.rounding["steps"], self._widen)
         if self._may_be_chance(found, is_shared=True):
             return self._leave("small changes of the steps, which draw other numbers", _OF_STEPS)
-        if own is None and _matters(found):
+        if own is None and _results(found):
             nudged = (self._rerun(self._plan() | Plan(nudge=one)).traces for one in (1, -1))
             trace = shared.traces["shared steps"]
             rounding = measure_rounding(trace, *(one["shared steps"] for one in nudged))
@@ -246,7 +248,7 @@ class ByValue:
 
     def _conclude_steps(self, found: Difference) -> None:
         self._is_compared = True
-        if not _matters(found):
+        if not _results(found):
             return
         cause = self._of_steps(found)
         if found.verdict == "approximate" and cause.change in (Change.FORWARD, Change.LOSS):
@@ -296,8 +298,7 @@ class ByValue:
 
     def _of_steps(self, found: Difference) -> Cause:
         """The first difference within the first step whose result differs."""
-        results = (event for event, _ in found.differing if event.operation in _CONSEQUENCES)
-        result = next(results, found.differing[0][0])
+        result = (_results(found) or [found.differing[0][0]])[0]
         is_buffer, step = result.operation == "buffer", result.key[2]
         there = [
             (e, d)
@@ -401,9 +402,17 @@ class ByValue:
         return self._shared
 
 
-def _matters(found: Difference) -> bool:
-    """Another batch, mode or prediction that changes nothing learned is no change."""
-    return any(event.operation in _CONSEQUENCES for event, _ in found.differing)
+def _results(found: Difference) -> list[Event]:
+    """Another batch, mode or prediction that changes nothing learned is no change.
+
+    Nor is a slight one in the update of a lone parameter, as Adam magnifies a faint gradient's.
+    """
+    return [
+        event
+        for event, distance in found.differing
+        if event.operation in _CONSEQUENCES
+        and not (event.operation == "update" and event.layer and distance < APPROXIMATE)
+    ]
 
 
 def _sketches(values: Values, role: str) -> dict[str, Sketch]:

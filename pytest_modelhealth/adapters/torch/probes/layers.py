@@ -13,7 +13,7 @@ from torch import Tensor
 from pytest_modelhealth.adapters.devices import tf32_epsilon
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided, to_array
 from pytest_modelhealth.adapters.torch.layout import Layout
-from pytest_modelhealth.adapters.torch.probes.calls import Frame, Stack
+from pytest_modelhealth.adapters.torch.probes.calls import Frame, Stack, TensorMap
 from pytest_modelhealth.adapters.torch.trees import tensors_in
 from pytest_modelhealth.compare.canonical import canonical, noise, nudges
 from pytest_modelhealth.compare.traces import Array, Event, Sketch, Trace
@@ -32,6 +32,7 @@ class LayerTracer:
         self.trace = Trace([])
         self._stack, self._keep, self._backflow = stack, keep, backflow
         self._counts: Counter[tuple[str, str]] = Counter()
+        self._known: TensorMap[tuple[int, Array | Sketch]] = TensorMap()
         self._lines: list[str | None] = [None]  # the last that each open call is known to have run
 
     def __enter__(self) -> LayerTracer:
@@ -46,7 +47,7 @@ class LayerTracer:
     def note(
         self, role: str, layer: str, tensor: Tensor | None, location: str | None = None
     ) -> None:
-        value = None if tensor is None else self._keep(to_array(tensor))
+        value = None if tensor is None else self._kept(tensor)
         event = Event.of(role, layer, value, self._counts[layer, role])
         event.location = location
         self._counts[layer, role] += 1
@@ -68,6 +69,15 @@ class LayerTracer:
             gradient = weight.tensor.grad
             gradient = torch.zeros_like(weight.tensor) if gradient is None else gradient
             self.note("gradient", weight.name, gradient, weight.owner.node.location)
+
+    def _kept(self, tensor: Tensor) -> Array | Sketch:
+        """One layer's output is most often the next one's input."""
+        if tensor.is_inference() or tensor.is_leaf:
+            return self._keep(to_array(tensor))
+        known = self._known.get(tensor)
+        if known is None or known[0] != tensor._version:
+            self._known.set(tensor, known := (tensor._version, self._keep(to_array(tensor))))
+        return known[1]
 
     def _enter(self, frame: Frame) -> None:
         first = next(iter(values_in(frame.arguments)), None)

@@ -24,7 +24,6 @@ from pytest_modelhealth.adapters.listeners import Call
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided, to_array
 from pytest_modelhealth.adapters.torch.intercept import listening
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout
-from pytest_modelhealth.adapters.torch.loops.hooks import probing
 from pytest_modelhealth.adapters.torch.modes import OperationMode, by_name, unobserved
 from pytest_modelhealth.adapters.torch.probes import layers
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Subject, blaming
@@ -61,6 +60,7 @@ class ValueRecorder:
         self._called: set[str] = set()
         self._parts: dict[str, list[Sketch]] = defaultdict(list)  # of the step in progress, by role
         self._updates, self._is_off = 0, False
+        self._draws_in_eval = False  # fixing the draws is slow, so it waits until one is seen
         self._updated: set[str] = set()
         self._before: dict[str, tuple[Array, Array]] = {}  # weights and their gradients
         self._buffers: dict[str, Array] = {}
@@ -232,17 +232,18 @@ class ValueRecorder:
 
     def _pass(self, part: _Part, name: str, dealing: Dealing) -> Trace:
         """In float32, which hides less than half precision does, but for the pass that trains."""
+        trace, was_fixed = None, self._draws_in_eval
         if name != "train":
             with suppress(CannotProbe):
-                return self._traced(part, name, dealing, widened=True)
-        return self._traced(part, name, dealing, widened=False)
+                trace = self._traced(part, name, dealing, widened=True)
+        trace = trace or self._traced(part, name, dealing, widened=False)
+        return trace if self._draws_in_eval == was_fixed else self._pass(part, name, dealing)
 
     def _traced(self, part: _Part, name: str, dealing: Dealing, *, widened: bool) -> Trace:
         layout, is_training = part.layout, name == "train"
         subject = Subject(layout, InputSpec(), nullcontext)
         with ExitStack() as stack:
             stack.callback(torch.clear_autocast_cache)
-            stack.enter_context(probing(layout))
             stack.enter_context(blaming(layout))
             trial = stack.enter_context(subject.trial("train" if is_training else "eval"))
             args, kwargs = copied(part.arguments)
@@ -261,7 +262,8 @@ class ValueRecorder:
             torch.clear_autocast_cache()
             reseed(0)
             tracer = layers.LayerTracer(trial.stack, sketch, backflow=is_training)
-            with tracer, _fixed_draws():
+            before = RandomState()
+            with tracer, _fixed_draws() if is_training or self._draws_in_eval else nullcontext():
                 output = part.layer.module(*args, **kwargs)
                 outputs = layers.values_in(output)
                 if any(one.isnan().any() for one in outputs):
@@ -269,6 +271,7 @@ class ValueRecorder:
                 tracer.note_prediction(output)
                 if is_training and (loss := layers.pushed(output)).requires_grad:
                     loss.backward()
+            self._draws_in_eval |= not is_training and RandomState().torch_differs(before)
             events = [
                 e
                 for e in tracer.trace.events

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pytest_modelhealth.adapters.torch.loops.discovery import modules_within_reach
+from pytest_modelhealth.adapters.torch.loops.hooks import probing
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
 from pytest_modelhealth.adapters.torch.probes.values import ValueRecorder
 
@@ -28,7 +29,8 @@ class Sketching(Observer):
             if layout.root not in self._roots and not layout.is_sharded:
                 self._roots.add(layout.root)
                 self._values.follow_copies(layout.model, modules_within_reach())
-            self._values.call_begins(layout, call.layer, call.args, call.kwargs)
+            with probing(layout):
+                self._values.call_begins(layout, call.layer, call.args, call.kwargs)
 
     def call_done(self, call: OuterCall, output: Any) -> None:
         if self._values and call.has_gradients:
