@@ -110,7 +110,7 @@ def test_so_does_one_that_is_given_as_an_option():
         inputs=x.bfloat16(),
         targets=y,
         loss=F.cross_entropy,
-        optimizer=lambda parameters: SignDescent(parameters, "kahan"),
+        optimizer=lambda model: SignDescent(model.parameters(), "kahan"),
     )
     assert not health.findings
 
