@@ -239,3 +239,11 @@ def test_the_dump_of_a_loop_that_raised_is_partial_and_can_still_be_judged():
         raise OSError("the data is gone")
     assert run.dump.partial == DumpAnalyzer("dump").partial is not None
     assert "unrecorded-steps" in run.health.skipped
+
+
+def test_a_process_that_outlives_the_run_may_still_remove_its_files(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    kept = journal.Journal.create(scratch, tmp_path, None)
+    shutil.rmtree(scratch)
+    kept.before_remove(str(tmp_path / "socket"))
+    assert not scratch.exists()

@@ -132,6 +132,8 @@ class Journal:
         return not self._self_managed.isdisjoint(name.split(os.sep))
 
     def _keep(self, path: Path, *, in_place: bool = False) -> None:
+        if not self._folder.exists():  # a loader's forked worker can outlive the run
+            return
         if in_place:
             self._unshare(path)
         folder = self._folder / _key(path)
