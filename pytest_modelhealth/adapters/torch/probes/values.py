@@ -39,7 +39,7 @@ from pytest_modelhealth.dump.names import join
 
 _MOST_PARTS = 4  # of a model whose parts are called one by one
 _MOST_CALLS = 4  # of one layer in one pass
-_FAINT = 0.1  # of the RMS of all gradients
+_FAINT = 0.05  # of a typical gradient
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,9 @@ class ValueRecorder:
         before, tensors = self._before, self._parameters()
         gradients = self._gathered(lambda name: before[name][1] if name in before else None)
         together = total(gradients.items())
-        count = sum(one.size for one in gradients.values())
-        faint = _FAINT * together.rms / max(count, 1) ** 0.5 + 1e-30
+        # A mean that an idle parameter does not move, as it may come and go.
+        typical = sum(one.size * one.rms**3 for one in gradients.values()) / (together.rms**2 or 1)
+        faint = _FAINT * typical + 1e-30
 
         def update(name: str) -> Array | None:
             """Adam makes a full step of a gradient that is only rounding, so those weigh little."""
