@@ -205,7 +205,7 @@ class _Slopes:
 
     def _direction(self, index: int, number: int) -> Tensor:
         """It keeps positive values positive, and a symmetric matrix symmetric."""
-        values = self._args[index].detach()
+        values: Tensor = self._args[index].detach()
         generator = torch.Generator().manual_seed(1000 * index + number + 2)
         noise = torch.randn(values.shape, generator=generator).clamp(-3, 3).to(values)
         if values.ndim > 1 and values.shape == values.mT.shape and values.allclose(values.mT):

@@ -107,8 +107,7 @@ class _Reading:
             parts.append((output, read))
         masks = [_filled(form, 0) for form in node._input_metadata]
         for output, read in parts:
-            is_placed = read is not None and read.shape == masks[output].shape
-            masks[output] += read if is_placed else 1
+            masks[output] += read if read is not None and read.shape == masks[output].shape else 1
         return masks
 
     def _through(self, reader: Any, operand: int, steps: int) -> Tensor | None:
@@ -119,7 +118,7 @@ class _Reading:
         if read is None and kind in _DROPPING:
             read = [_filled(form, 1) for form in reader._input_metadata]
         if read is None or kind in _POINTWISE:
-            return read and read[0]  # type: ignore[return-value]
+            return read[0] if read else None
         sent = reader(*read)  # such a node saves no tensor, so it outlives the backward pass
         return (sent if isinstance(sent, Tensor) else sent[operand]).real.float().cpu()  # type: ignore[no-any-return]
 
