@@ -120,7 +120,7 @@ class _Reading:
         if read is None or kind in _POINTWISE:
             return read[0] if read else None
         sent = reader(*read)  # such a node saves no tensor, so it outlives the backward pass
-        return (sent if isinstance(sent, Tensor) else sent[operand]).real.float().cpu()  # type: ignore[no-any-return]
+        return (sent if isinstance(sent, Tensor) else sent[operand]).real.float().cpu()
 
 
 def _filled(form: Any, value: float) -> Tensor:
