@@ -11,8 +11,10 @@ from typing import Literal
 class Finding:
     """One fault, with its symptoms folded under it.
 
-    `layer` is a module or parameter path, "" for the root, or "loss" or "optimizer". `location` is
-    "file.py:line" and `source` is that line's text. Only the level "finding" fails a test: a
+    `layer` is a module or parameter path, "" for the root, or "loss", "optimizer" or "data".
+    `location` is "file.py:line" and `source` is that line's text.
+
+    Only the level "finding" fails a test: a
     "note" is worth knowing, and "skipped" says why its kind could not be checked.
     """
 
