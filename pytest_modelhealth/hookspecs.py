@@ -15,9 +15,7 @@ if TYPE_CHECKING:
     from pytest_modelhealth.spec.config.source import ConfigSource
     from pytest_modelhealth.spec.options import Options
 
-# The project name is pytest's, so one implementation serves under pytest and outside it.
 hookspec = pluggy.HookspecMarker("pytest")
-hookimpl = pluggy.HookimplMarker("pytest")
 
 
 @hookspec(firstresult=True)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.errors import ModelHealthError
 
 _open_seeds: list[tuple[int, ExitStack]] = []  # of the `seeded` blocks, the outermost first
@@ -127,7 +128,7 @@ def _accelerators_generators() -> list[torch.Generator]:
     started = [module for module in (torch.cuda, torch.xpu) if module.is_initialized()]
     generators = [one for module in started for one in module.default_generators]
     if torch.backends.mps.is_available():
-        generators.append(torch.mps._get_default_mps_generator())
+        generators.append(private.mps_generator())
     return generators
 
 
@@ -163,4 +164,4 @@ def _seed_cuda_as_it_starts() -> None:
                 stack.callback(generator.set_state, generator.get_state())
                 generator.manual_seed(seed)
 
-    torch.cuda._lazy_call(started)
+    private.once_cuda_starts(started)

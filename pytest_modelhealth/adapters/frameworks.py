@@ -6,7 +6,7 @@ import sys
 
 from pytest_modelhealth.adapters.job import Backend
 from pytest_modelhealth.dump.names import base_named
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 
 
 @hookimpl(trylast=True)

@@ -63,22 +63,22 @@ class Locator:
                     found = frame
                     break
             frame = frame.f_back
-        return self._describe(found.f_code.co_filename, found.f_lineno) if found else None
+        return self.of_line(found.f_code.co_filename, found.f_lineno) if found else None
 
     def of_error(self, error: BaseException) -> str | None:
         """The innermost line of the user's that it passed through, or else of a library's."""
         places = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
         places = [place for place in places if _is_users(place[0])]
         own = [place for place in places if "-packages" not in place[0]] or places
-        return self._describe(*own[-1]) if own else None
+        return self.of_line(*own[-1]) if own else None
 
     def of_function(self, function: object) -> str | None:
         code = getattr(function, "__code__", None)
         if not isinstance(code, CodeType) or not _is_users(code.co_filename):
             return None
-        return self._describe(code.co_filename, code.co_firstlineno)
+        return self.of_line(code.co_filename, code.co_firstlineno)
 
-    def _describe(self, filename: str, line: int) -> str:
+    def of_line(self, filename: str, line: int) -> str:
         location = self._known.get((filename, line))
         if location is None:
             shown = _without_folders(filename.removeprefix(self._root)).replace(os.sep, "/")

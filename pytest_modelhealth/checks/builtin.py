@@ -7,7 +7,7 @@ from pytest_modelhealth.checks.registry import run_checks
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.ranks import whole
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 
 
 @hookimpl

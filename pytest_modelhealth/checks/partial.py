@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
 from pytest_modelhealth.dump.finding import Finding
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 
 
 @hookimpl

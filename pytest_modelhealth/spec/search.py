@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec.config.source import ConfigSource, shown
 from pytest_modelhealth.spec.config.varied import VariedConfig
 from pytest_modelhealth.spec.options import Options

@@ -1,1 +1,1 @@
-"""Measuring and comparing tensors, for every backend. Arrays come here as torch tensors."""
+"""What both adapters need of torch: measuring tensors, and putting a module back as it was."""

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytest_modelhealth.adapters import kernel
+from pytest_modelhealth.adapters import kernel, private
 from pytest_modelhealth.adapters.devices import current_stream, on_stream
 from pytest_modelhealth.adapters.tensors.fused import checked_reducer
 from pytest_modelhealth.adapters.tensors.reductions import (
@@ -41,7 +41,7 @@ from pytest_modelhealth.dump.statistics import COUNT, MAX, MIN, WIDTH, ZEROS, Ro
 NOTHING = -1  # the index of a tensor that has no values to measure
 
 _EMPTY_ROW = empty_rows(1)
-_EXPORT = getattr(Tensor, "__dlpack_c_exchange_api__", torch._C._to_dlpack)
+_EXPORT = getattr(Tensor, "__dlpack_c_exchange_api__", private.to_dlpack)
 
 
 class Meter:
@@ -95,7 +95,7 @@ class Meter:
 
     def read(self) -> Rows:
         """The rows added since the last read."""
-        with self._lock, torch._C._DisableFuncTorch():
+        with self._lock, private.DisableFuncTorch():
             rows = _drained(self._rows)
             found = [(self._piece_owners, _drained(self._piece_rows))]
             for (_, _, stream), reducer in self._reducers.items():
@@ -122,7 +122,7 @@ class Meter:
         if not all(map(has_values, shards)):
             return NOTHING
         # Inside torch.func.grad, any operation would otherwise return a wrapped tensor.
-        with self._lock, torch._C._DisableFuncTorch():
+        with self._lock, private.DisableFuncTorch():
             dense = None if self._on_host(shards[0]) else dense_floats(*shards)
             if dense and (index := self._add_whole(mode, dense)) != NOTHING:
                 return index

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.tensors.unpacking import change, pieces, widened
 from pytest_modelhealth.dump.statistics import (
     ABS_SUM,
@@ -122,7 +123,7 @@ class Reducer:
         """With multi-tensor operations: one copy for all, and one reduction for equal sizes."""
         if mode == "copy":
             sources, targets = zip(*(reading.tensors for reading in readings), strict=True)
-            torch._foreach_copy_(targets, sources)
+            private.foreach_copy(targets, sources)
         groups = defaultdict(list)
         for owner, tensors in readings:
             read = tensors if mode == "subtract" else tensors[:1]

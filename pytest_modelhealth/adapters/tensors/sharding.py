@@ -13,6 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.tensors.unpacking import local
 from pytest_modelhealth.dump.records import Parameter
 
@@ -132,15 +133,15 @@ class Sharding:
         flat, held = handle.flat_param, {}
         ranks = tuple(dist.get_process_group_ranks(handle.process_group))
         self._flat.add(id(flat))
-        for index, (name, module, _) in enumerate(flat._param_infos):
-            spec, place = flat._param_extensions[index], flat._shard_param_infos[index]
+        for index, (info, spec, shape, place, original) in enumerate(private.flat_parts(flat)):
+            name, module, _ = info
             groups = ((ranks,) if handle.uses_sharded_strategy else ()) + _groups(spec, "shard")
-            shape = tuple(getattr(spec, "shape", flat._shapes[index]))
-            start = place.offset_in_shard or 0
-            window = None if flat._params else slice(start, start + (place.numel_in_shard or 0))
-            tensor = flat._params[index] if flat._params else flat
+            shape, start = tuple(getattr(spec, "shape", shape)), place.offset_in_shard or 0
+            tensor, window = original, None
+            if original is None:
+                tensor, window = flat, slice(start, start + (place.numel_in_shard or 0))
             held[id(module), name] = tensor, Shard(groups, shape, index, window, is_averaged=True)
-        for name, module, _, first_name, first_module, _ in flat._shared_param_infos:
+        for name, module, _, first_name, first_module, _ in private.flat_aliases(flat):
             held[id(module), name] = held[id(first_module), first_name]
         for (module, name), (tensor, shard) in held.items():
             self._flattened[module].append((name, tensor, shard))

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._C import _functorch
-from torch._subclasses.fake_tensor import FakeTensor
+
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.private import FakeTensor, functorch
 
 PLAIN = (Tensor, torch.nn.Parameter)  # exactly these classes: a subclass may do anything
 _WIDE = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
@@ -30,7 +31,7 @@ class Contents(NamedTuple):
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor. Any other tensor is returned as it is."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return getattr(tensor, private.LOCAL_TENSOR, tensor)
 
 
 @cache
@@ -40,11 +41,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def has_values(tensor: Tensor) -> bool:
     return not (
-        torch._C._is_tracing()  # under torch.jit.trace, even sizes are traced tensors
+        private.is_tracing()  # under torch.jit.trace, even sizes are traced tensors
         or isinstance(tensor, FakeTensor)
         or torch.nn.parameter.is_lazy(tensor)
-        or _functorch.is_functorch_wrapped_tensor(tensor)
-        or _functorch.is_legacy_batchedtensor(tensor)
+        or functorch.is_functorch_wrapped_tensor(tensor)
+        or functorch.is_legacy_batchedtensor(tensor)
         or tensor.is_meta
         or tensor.numel() == 0
         or _is_freed(tensor)
@@ -57,7 +58,7 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 def _is_freed(tensor: Tensor) -> bool:
     """Sharded training frees a weight by shrinking its storage, and leaves its shape."""
-    if tensor.layout != torch.strided or _is_wrapper(tensor) or tensor._is_zerotensor():
+    if tensor.layout != torch.strided or _is_wrapper(tensor) or private.is_zero_tensor(tensor):
         return False
     return tensor.untyped_storage().nbytes() == 0
 
@@ -77,12 +78,12 @@ def unpack(tensor: Tensor) -> Contents:
         return Contents([part.detach() for part in tensor.detach().unbind()])
     if _is_wrapper(tensor):
         return Contents(_unwrap(tensor))
-    with torch._C.DisableTorchFunctionSubclass():
+    with private.DisableTorchFunctionSubclass():
         tensor = tensor.detach()
     if is_sparse(tensor):
         stored = (tensor.coalesce() if tensor.is_sparse else tensor).values()
         return Contents([stored], tensor.numel() - stored.numel())
-    if tensor._is_zerotensor():
+    if private.is_zero_tensor(tensor):
         return Contents([torch.zeros((), device=tensor.device).expand(tensor.shape)])
     if tensor.is_quantized:
         return Contents([tensor.dequantize()])
@@ -127,7 +128,7 @@ def dense_floats(*tensors: Tensor) -> tuple[Tensor, ...] | None:
     for tensor in tensors:
         if type(tensor) not in PLAIN or not is_strided(tensor) or tensor.dtype not in _FLOATS:
             return None
-        if tensor.is_neg() or tensor._is_zerotensor() or form_of(tensor) != form_of(first):
+        if tensor.is_neg() or private.is_zero_tensor(tensor) or form_of(tensor) != form_of(first):
             return None
     views = in_memory_order(*map(Tensor.detach, tensors))
     return views if all(map(Tensor.is_contiguous, views)) else None

@@ -12,7 +12,7 @@ from thinc.api import Model
 
 from pytest_modelhealth.adapters.locations import starts_user_code
 from pytest_modelhealth.adapters.thinc.inputs import DOCS, annotated, as_docs, drawn, give_vectors
-from pytest_modelhealth.adapters.thinc.state import is_initialised
+from pytest_modelhealth.adapters.thinc.layout import is_initialised
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 from pytest_modelhealth.spec import synthetic
 from pytest_modelhealth.spec.options import Options

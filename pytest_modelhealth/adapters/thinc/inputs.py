@@ -13,8 +13,8 @@ from thinc.api import Ragged
 
 from pytest_modelhealth.adapters.devices import seeded
 from pytest_modelhealth.adapters.tensors.unpacking import to_array
-from pytest_modelhealth.adapters.thinc.layout import stock_module
-from pytest_modelhealth.adapters.thinc.state import is_initialised, preserved
+from pytest_modelhealth.adapters.thinc.layout import is_initialised, stock_module
+from pytest_modelhealth.adapters.thinc.private import forward_of, preserved
 from pytest_modelhealth.adapters.thinc.values import copied
 from pytest_modelhealth.errors import ModelHealthError
 from pytest_modelhealth.spec import synthetic
@@ -148,7 +148,7 @@ def initialise(model: Any, inputs: Any, targets: Any, inferred: dict[str, str]) 
 
 
 def _reads_docs(model: Any) -> bool:
-    return any(str(layer._func.__module__).startswith("spacy") for layer in model.walk())
+    return any(str(forward_of(layer).__module__).startswith("spacy") for layer in model.walk())
 
 
 def _docs(model: Any, texts: list[str], seed: int, inferred: dict[str, str]) -> list[Any]:

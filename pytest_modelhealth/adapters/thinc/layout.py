@@ -19,6 +19,7 @@ from thinc.api import Model, to_numpy
 from pytest_modelhealth.adapters.listeners import Call, Listeners
 from pytest_modelhealth.adapters.locations import Locator
 from pytest_modelhealth.adapters.tensors.unpacking import to_array
+from pytest_modelhealth.adapters.thinc.private import drop_gradient, forward_of, wrapped_modules
 from pytest_modelhealth.adapters.thinc.values import Array, as_tensor
 from pytest_modelhealth.dump.names import class_id, join
 from pytest_modelhealth.dump.records import Header, Node, Parameter
@@ -30,7 +31,7 @@ Backprop = Callable[[Any], Any]
 
 def stock_module(model: Any) -> str | None:
     """The last part of the module name of a forward function that is Thinc's or spaCy's."""
-    module = str(getattr(model._func, "__module__", ""))
+    module = str(getattr(forward_of(model), "__module__", ""))
     is_stock = module.partition(".")[0] in ("thinc", "spacy", "spacy_legacy")
     return module.rpartition(".")[2] if is_stock else None
 
@@ -109,8 +110,7 @@ class Param:
         self.model.set_param(self.name, self.model.ops.asarray(value, dtype=dtype))
 
     def clear_gradient(self) -> None:
-        # Thinc can only zero a gradient, and then none could be told from a zero one.
-        self.model._params._grads.pop((self.model.id, self.name), None)
+        drop_gradient(self.model, self.name)
 
 
 class WrappedParam(Param):
@@ -137,8 +137,9 @@ def _on_host(array: Any) -> Array | None:
     return None if array is None else to_numpy(array)
 
 
-def wrapped_modules(model: Any) -> list[Any]:
-    return [shim._model for shim in model.shims if hasattr(shim._model, "named_parameters")]
+def is_initialised(model: Any) -> bool:
+    declared = [layer.has_param(name) for layer in model.walk() for name in layer.param_names]
+    return bool(declared) and all(declared)
 
 
 def params_of(model: Any) -> Iterator[Param]:
@@ -151,7 +152,7 @@ def users_forward(model: Any) -> Any:
     """The layer's forward function, unless it is Thinc's or spaCy's."""
     if stock_module(model) is not None:
         return None
-    return inspect.unwrap(getattr(model._func, "func", model._func))
+    return inspect.unwrap(getattr(forward_of(model), "func", forward_of(model)))
 
 
 @dataclass(eq=False, slots=True)

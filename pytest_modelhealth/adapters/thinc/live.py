@@ -17,6 +17,7 @@ from pytest_modelhealth.adapters.thinc.layout import (
     params_of,
     users_forward,
 )
+from pytest_modelhealth.adapters.thinc.private import forward_of
 from pytest_modelhealth.adapters.thinc.values import Array
 
 
@@ -24,7 +25,7 @@ class ThincLayer:
     def __init__(self, model: Any, paths: list[str]) -> None:
         self._model = model
         self.paths, self.kind = paths, kind_of(model)
-        self.forward = users_forward(model) or model._func
+        self.forward = users_forward(model) or forward_of(model)
         self.is_stock = users_forward(model) is None
 
     def dimensions(self) -> dict[str, Any]:

@@ -12,8 +12,7 @@ from thinc.api import set_dropout_rate
 
 from pytest_modelhealth.adapters.locations import starts_user_code
 from pytest_modelhealth.adapters.thinc.inputs import drawn, given_inputs, guessed_inputs, initialise
-from pytest_modelhealth.adapters.thinc.layout import kind_of
-from pytest_modelhealth.adapters.thinc.state import is_initialised
+from pytest_modelhealth.adapters.thinc.layout import is_initialised, kind_of
 from pytest_modelhealth.adapters.thinc.values import (
     Array,
     arrays_in,

@@ -17,9 +17,9 @@ from pytest_modelhealth.adapters.job import DEFAULT_RATE, Job, note_default_opti
 from pytest_modelhealth.adapters.locations import Locator
 from pytest_modelhealth.adapters.thinc.layout import Layout, WrappedParam
 from pytest_modelhealth.adapters.thinc.objective import Bare, Objective
+from pytest_modelhealth.adapters.thinc.private import preserved
 from pytest_modelhealth.adapters.thinc.probes.prober import Prober
 from pytest_modelhealth.adapters.thinc.recorder import Recorder
-from pytest_modelhealth.adapters.thinc.state import preserved
 from pytest_modelhealth.adapters.thinc.values import arrays_in
 from pytest_modelhealth.dump.records import Run
 from pytest_modelhealth.dump.statistics import nonfinite_rows

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.job import Job
 from pytest_modelhealth.adapters.locations import starts_user_code
 from pytest_modelhealth.adapters.torch.inference.calling import (
@@ -223,7 +224,7 @@ class Feed:
 
 def set_dropout(model: nn.Module, rate: float) -> None:
     for module in model.modules():
-        if isinstance(module, nn.modules.dropout._DropoutNd):
+        if isinstance(module, private.Dropout):
             module.p = rate
         elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
             module.dropout = rate

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from pytest_modelhealth.adapters.torch.modes import unobserved
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 
 _draw = random.Random(0).random  # a fixed interval could fall in step with a recurrence
 _SHARE_OF_BREAKS = 1 / 64
@@ -64,22 +65,10 @@ def leaves_behind(tensor: Tensor, visited: set[Any]) -> Iterator[Tensor]:
                 yield node.variable
 
 
-class _Hooks(dict[int, Any]):
-    """Lighter than torch's OrderedDict. The handle of a further hook refers to it weakly."""
-
-    __slots__ = ("__weakref__",)
-
-
 def hook_gradient(tensor: Tensor, node: Any, arrived: Hook) -> None:
     """`node` is the tensor's `grad_fn`. The hook lasts as long as that does."""
     touched(node)
-    if tensor._backward_hooks is None:
-        # `register_hook` without the handle, which is most of its cost and is never used.
-        hooks = tensor._backward_hooks = _Hooks()
-        hooks[-1] = arrived
-        node._register_hook_dict(tensor)
-    else:
-        tensor.register_hook(arrived)
+    private.register_hook(tensor, node, arrived)
 
 
 def hook_view(view: Tensor, base: Tensor, arrived: Hook) -> None:

@@ -16,10 +16,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import DisableTorchFunction, _are_functorch_transforms_active, _current_graph_task_id
 from torch.compiler import is_dynamo_compiling
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.listeners import Call, Listeners
+from pytest_modelhealth.adapters.private import (
+    DisableTorchFunction,
+    graph_task_id,
+    is_under_functorch,
+)
 from pytest_modelhealth.errors import ModelHealthError
 
 
@@ -60,7 +65,7 @@ class _ModuleListeners(Listeners):
         return self.outermost or call
 
     def _is_ours(self, module: nn.Module) -> bool:
-        if _are_functorch_transforms_active():
+        if is_under_functorch():
             return False  # under vmap or grad, tensors have no values to read or to keep
         if threading.get_ident() == self.thread:
             return True
@@ -70,11 +75,11 @@ class _ModuleListeners(Listeners):
         with DisableTorchFunction():
             _refuse_replica(module)
             learns = torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
-        return learns or _current_graph_task_id() != -1
+        return learns or graph_task_id() != -1
 
 
 def _refuse_replica(module: nn.Module) -> None:
-    held = (vars(part).get("_former_parameters", {}).values() for part in module.modules())
+    held = (vars(part).get(private.REPLICA_PARAMETERS, {}).values() for part in module.modules())
     if torch.is_grad_enabled() and any(one.requires_grad for some in held for one in some):
         raise ModelHealthError(
             "nn.DataParallel trains copies of the model in threads, one for each GPU, so no call "

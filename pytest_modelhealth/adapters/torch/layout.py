@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.locations import Locator
 from pytest_modelhealth.adapters.tensors.sharding import WHOLE, Shard, Sharding
 from pytest_modelhealth.adapters.tensors.unpacking import dtype_name
@@ -15,8 +16,6 @@ from pytest_modelhealth.dump.names import class_id, join
 from pytest_modelhealth.dump.records import Header, Node, Parameter
 from pytest_modelhealth.errors import ModelHealthError
 
-# Where torch.compile, FSDP, activation checkpointing and Lightning Fabric keep the real module.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -42,10 +41,10 @@ class Weight:
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    children = module._modules
+    children = private.children(module)
     if not children:
         return module
-    for name in ("module",) if isinstance(module, _PARALLEL) else _WRAPPED:
+    for name in ("module",) if isinstance(module, _PARALLEL) else private.WRAPPED:
         if name in children and (inner := children[name]) is not None:
             return unwrapped(inner)
     return module
@@ -99,7 +98,7 @@ class Layout:
             forward = inspect.unwrap(inspect.getattr_static(cls, "forward"))
             self._classes[cls] = list(map(class_id, cls.__mro__)), self.locator.of_function(forward)
         classes, definition = self._classes[cls]
-        is_leaf = not module._modules or next(_children(module), None) is None
+        is_leaf = not private.children(module) or next(_children(module), None) is None
         node = Node(path, classes, self.root, is_leaf=is_leaf, definition=definition)
         self.header.nodes[path] = node
         return Layer(path, module, node, is_stock=is_leaf and definition is None)
@@ -144,7 +143,7 @@ def _refuse_keras(module: nn.Module) -> None:
 
 def _children(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     # A parametrization computes a weight. It is a module, but not a layer.
-    for name, child in module._modules.items():
+    for name, child in private.children(module).items():
         if child is not None and name != "parametrizations":
             yield name, child
 
@@ -157,14 +156,14 @@ def _modules(model: nn.Module, root: str) -> Iterator[tuple[str, nn.Module]]:
         module = unwrapped(module)
         if id(module) not in above:
             yield path, module
-            if module._modules:
+            if private.children(module):
                 above = (*above, id(module))
                 waiting += [(join(path, name), one, above) for name, one in _children(module)][::-1]
 
 
 def _own_parameters(module: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    for name, tensor in module._parameters.items():
+    for name, tensor in private.parameters(module).items():
         if tensor is not None:
             yield name, tensor
-    if "parametrizations" in module._modules:
+    if "parametrizations" in private.children(module):
         yield from module.get_submodule("parametrizations").named_parameters("parametrizations")

@@ -10,7 +10,7 @@ from typing import Any
 
 from pytest_modelhealth.dump.names import base_named
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec.config.arguments import parameters_of
 from pytest_modelhealth.spec.config.optimizers import Clipping, HeldSchedule
 from pytest_modelhealth.spec.options import Options

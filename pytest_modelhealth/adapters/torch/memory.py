@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch._C import DisableTorchFunction
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from pytest_modelhealth.adapters.devices import seeded
+from pytest_modelhealth.adapters.private import DisableTorchFunction
+from pytest_modelhealth.adapters.tensors.modes import FunctionMode
+from pytest_modelhealth.adapters.tensors.state import tensors_of
 from pytest_modelhealth.adapters.tensors.unpacking import PLAIN
-from pytest_modelhealth.adapters.torch.modes import FunctionMode
-from pytest_modelhealth.adapters.torch.state import tensors_of
 from pytest_modelhealth.errors import ModelHealthError
 
 VARIABLE = "MODELHEALTH_MEMORY_LIMIT"

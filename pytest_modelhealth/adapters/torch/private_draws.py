@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from pytest_modelhealth.adapters.torch.modes import OperationMode, by_name
-from pytest_modelhealth.adapters.torch.state import is_users_module
+from pytest_modelhealth.adapters.tensors.modes import OperationMode, by_name
+from pytest_modelhealth.adapters.tensors.state import is_users_module
 
 
 @contextmanager

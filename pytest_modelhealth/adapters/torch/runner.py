@@ -17,6 +17,7 @@ from pytest_modelhealth.adapters.devices import RandomState
 from pytest_modelhealth.adapters.job import DEFAULT_RATE, Job, note_default_optimizer
 from pytest_modelhealth.adapters.locations import Locator, starts_user_code
 from pytest_modelhealth.adapters.selection import require_match
+from pytest_modelhealth.adapters.tensors.state import ModelState, tensors_of
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall, Recorder, may_retry
 from pytest_modelhealth.adapters.torch.feeding import Objective, set_dropout
 from pytest_modelhealth.adapters.torch.layout import Layout
@@ -27,7 +28,6 @@ from pytest_modelhealth.adapters.torch.parity.copies import call_model
 from pytest_modelhealth.adapters.torch.probes.prober import Prober
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Replay, Subject
 from pytest_modelhealth.adapters.torch.probes.values import following
-from pytest_modelhealth.adapters.torch.state import ModelState, tensors_of
 from pytest_modelhealth.adapters.torch.trees import copied
 from pytest_modelhealth.checks.kinds.not_updated import KeptRemainder
 from pytest_modelhealth.dump.facts import Definitions, LargeInputs, write_facts

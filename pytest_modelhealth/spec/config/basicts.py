@@ -15,7 +15,7 @@ from typing import Any
 from unittest.mock import patch
 
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec import synthetic
 from pytest_modelhealth.spec.config.arguments import parameters_of
 from pytest_modelhealth.spec.config.formats import error_at

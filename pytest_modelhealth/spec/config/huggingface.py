@@ -13,7 +13,7 @@ from itertools import cycle, islice
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean, import_extra
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec.config.arguments import as_declared
 from pytest_modelhealth.spec.config.overrides import Override, overridden
 from pytest_modelhealth.spec.config.source import ConfigSource

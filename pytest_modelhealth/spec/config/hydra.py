@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_modelhealth.errors import import_extra
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec.config.interpolation import interpolated
 from pytest_modelhealth.spec.config.load import load
 from pytest_modelhealth.spec.config.option_file import own_overrides

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec.config.formats import PARSERS
 from pytest_modelhealth.spec.config.hydra import needs_composing
 from pytest_modelhealth.spec.config.load import existing_config

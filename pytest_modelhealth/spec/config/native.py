@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec.config.option_file import load_option_file
 from pytest_modelhealth.spec.config.source import ConfigSource
 from pytest_modelhealth.spec.config.targets import instantiate, is_call, target_of

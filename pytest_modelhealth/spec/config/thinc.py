@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean, import_extra
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec.config.formats import (
     MAX_DEPTH,
     TOO_DEEP,

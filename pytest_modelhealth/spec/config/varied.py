@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from pytest_modelhealth.errors import ModelHealthError
-from pytest_modelhealth.hookspecs import hookimpl
+from pytest_modelhealth.hookimpl import hookimpl
 from pytest_modelhealth.spec.config.load import load_options
 from pytest_modelhealth.spec.config.overrides import overridden
 from pytest_modelhealth.spec.config.source import ConfigSource

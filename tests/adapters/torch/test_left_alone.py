@@ -23,7 +23,7 @@ from torch.utils import checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pytest_modelhealth import examine, record
-from pytest_modelhealth.adapters.torch import state
+from pytest_modelhealth.adapters.tensors import state
 from tests.support.parts import Apply, chain
 
 X = torch.randn(16, 8, generator=torch.Generator().manual_seed(1))

@@ -23,7 +23,7 @@ from pytest_modelhealth.adapters.thinc.layout import (
     stock_module,
 )
 from pytest_modelhealth.adapters.thinc.objective import Objective
-from pytest_modelhealth.adapters.thinc.state import preserved
+from pytest_modelhealth.adapters.thinc.private import preserved
 from pytest_modelhealth.adapters.thinc.values import floats_in, is_array, map_floats
 from pytest_modelhealth.checks.kinds.no_gradient import Detach, MissingGradient
 from pytest_modelhealth.checks.kinds.vanishing_gradient import SwitchedOnGradients

@@ -13,18 +13,18 @@ from typing import Any
 from weakref import ref
 
 from torch import Tensor, nn
-from torch._C import _current_graph_task_id, _is_tracing, _len_torch_dispatch_stack
 from torch.overrides import has_torch_function_unary
 from torch.utils.hooks import RemovableHandle
 
 from pytest_modelhealth.adapters.listeners import Call
 from pytest_modelhealth.adapters.locations import say_where
+from pytest_modelhealth.adapters.private import dispatch_modes, graph_task_id, is_tracing
 from pytest_modelhealth.adapters.tensors.meter import NOTHING
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 from pytest_modelhealth.adapters.tensors.step_buffer import Key, StepBuffer
 from pytest_modelhealth.adapters.tensors.unpacking import dtype_name
 from pytest_modelhealth.adapters.torch.graphs import hook_gradient, hook_view
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout
-from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.trees import tensors_in
 
 INPUT, OUTPUT, _GRADIENT = ("input", 0), ("output", 0), ("output_grad", 0)
@@ -54,7 +54,7 @@ class Activations:
             layer = layers.get(id(module))
             if layer is None:
                 return call(module, *args, **kwargs)
-            if _current_graph_task_id() != -1:
+            if graph_task_id() != -1:
                 return self._recomputed(layer, call(module, *args, **kwargs))
             if not self._depth:
                 self._begin(layer, args, kwargs)
@@ -105,7 +105,7 @@ class Activations:
             _, _, row, readers = seen
         else:
             # Under torch.jit.trace, even a tensor's shape is made of traced tensors.
-            row, readers = NOTHING if _is_tracing() else self._add(tensor), []
+            row, readers = NOTHING if is_tracing() else self._add(tensor), []
             self._seen[id(tensor)] = ref(tensor), version, row, readers
         self._step_buffer.enter(layer, key, tensor, row)
         if key[0] == "output" and row != NOTHING and tensor.requires_grad:
@@ -158,7 +158,7 @@ class Activations:
 
 
 def _is_observed(tensor: Tensor) -> bool:
-    return has_torch_function_unary(tensor) or _len_torch_dispatch_stack() > 0
+    return has_torch_function_unary(tensor) or dispatch_modes() > 0
 
 
 def _in_slots(value: Any) -> list[Tensor]:

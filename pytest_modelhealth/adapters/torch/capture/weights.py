@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch.nn.parameter import is_lazy
 from torch.nn.utils import clip_grad
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.tensors.meter import NOTHING
 from pytest_modelhealth.adapters.tensors.sharding import WHOLE, addend
 from pytest_modelhealth.adapters.tensors.step_buffer import StepBuffer
@@ -33,16 +34,18 @@ class _Clipping:
     public functions under its own names.
     """
 
-    _NAME = "_group_tensors_by_device_and_dtype"
-
     def __init__(self) -> None:
         self._listeners: set[Callable[[list[torch.Tensor]], None]] = set()
-        self._original = getattr(clip_grad, self._NAME)
+        self._original = getattr(clip_grad, private.STARTS_CLIPPING)
 
     def listen(self, listener: Callable[[list[torch.Tensor]], None], *, wanted: bool) -> None:
         if wanted != (listener in self._listeners):
             self._listeners ^= {listener}
-            setattr(clip_grad, self._NAME, self._tell if self._listeners else self._original)
+            setattr(
+                clip_grad,
+                private.STARTS_CLIPPING,
+                self._tell if self._listeners else self._original,
+            )
 
     def _tell(self, lists: list[list[torch.Tensor]], *args: Any, **kwargs: Any) -> Any:
         for listener in list(self._listeners):
@@ -187,7 +190,7 @@ class Weights:
 
     def _before_clipping(self, gradients: list[torch.Tensor]) -> None:
         clipped = set(map(id, gradients))
-        with torch._C.DisableTorchFunction():
+        with private.DisableTorchFunction():
             self._read_again(
                 w for w in self._layout.weights.values() if id(w.tensor.grad) in clipped
             )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.torch.layout import unwrapped
 from pytest_modelhealth.errors import ArgumentError
 from pytest_modelhealth.spec.fields import IGNORED, Fields
@@ -77,7 +78,7 @@ class Forward:
         return 1 < len(items) == len(self.positional)
 
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._model._forward_pre_hooks:  # a hook may change the arguments
+        if private.forward_pre_hooks(self._model):  # a hook may change the arguments
             return
         signature = _signature(self._model)
         try:

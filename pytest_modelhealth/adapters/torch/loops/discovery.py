@@ -16,9 +16,10 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.tensors.state import MOST_OBJECTS, is_users_module
 from pytest_modelhealth.adapters.torch.layout import unwrapped
 from pytest_modelhealth.adapters.torch.loops.patching import patched
-from pytest_modelhealth.adapters.torch.state import MOST_OBJECTS, is_users_module
 from pytest_modelhealth.errors import ModelHealthError, did_you_mean
 
 _MACHINERY = ("pytest_modelhealth", "_pytest", "pluggy", "logging")
@@ -31,7 +32,7 @@ def parameter_ids(module: nn.Module) -> set[int]:
     return set(map(id, module.parameters()))
 
 
-def _program_frames() -> list[FrameType]:
+def program_frames() -> list[FrameType]:
     """The innermost first."""
     frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
@@ -46,7 +47,7 @@ def _program_frames() -> list[FrameType]:
 
 def variables() -> Iterator[tuple[str, Any]]:
     """What the running code refers to by name, the outermost frame first."""
-    for frame in reversed(_program_frames()):
+    for frame in reversed(program_frames()):
         used = [name for name in frame.f_code.co_names if name in frame.f_globals]
         local = dict(frame.f_locals)
         owner = local.pop("self", None)
@@ -60,7 +61,7 @@ def is_never_stepped(optimizer: object) -> bool:
     """Whether the running code has it in a variable that it neither steps nor hands on."""
     uses = [
         following
-        for frame in _program_frames()
+        for frame in program_frames()
         for name, value in frame.f_locals.items()
         if value is optimizer
         for following in (*_after_loads(frame.f_code, name), "zero_grad")
@@ -83,7 +84,7 @@ def _after_loads(code: CodeType, name: str) -> Iterator[str | None]:
 
 def within_reach(kind: type, *roots: Any) -> list[Any]:
     """The objects of a class that the roots or the running code lead to, the nearest first."""
-    frames = _program_frames()
+    frames = program_frames()
     waiting = deque([*roots, *(one for frame in frames for one in frame.f_locals.values())])
     waiting += (one for frame in frames for one in _globals_used(frame.f_code, frame.f_globals))
     seen, left = {}, MOST_OBJECTS
@@ -120,7 +121,7 @@ def _globals_used(code: CodeType, names: dict[str, Any]) -> list[Any]:
 def modules_within_reach(*roots: Any) -> list[nn.Module]:
     modules = {id(one): one for one in within_reach(nn.Module, *roots) if _is_module(one)}
     for module in (waiting := list(modules.values())):
-        children = {id(one): one for one in module._modules.values() if one is not None}
+        children = {id(one): one for one in private.children(module).values() if one is not None}
         waiting += [one for key, one in children.items() if key not in modules]
         modules |= children
     return waiting
@@ -145,7 +146,7 @@ class NewModules(WeakValueDictionary[int, nn.Module]):
 
 def _holders_and_parents(held: set[int], called: nn.Module | None) -> list[nn.Module]:
     modules = modules_within_reach(called)
-    if held <= {id(tensor) for one in modules for tensor in one._parameters.values()}:
+    if held <= {id(tensor) for one in modules for tensor in private.parameters(one).values()}:
         return modules
     gc.collect()  # a wrapper that was thrown away must not be found
     return [one for one in gc.get_objects() if _is_module(one)]
@@ -156,9 +157,11 @@ def find_models(held: set[int], called: nn.Module | None, args: Any) -> list[nn.
     modules = _holders_and_parents(held, called)
     parents: dict[int, list[nn.Module]] = {}
     for module in modules:
-        for child in module._modules.values():
+        for child in private.children(module).values():
             parents.setdefault(id(child), []).append(module)
-    waiting = [one for one in modules if not held.isdisjoint(map(id, one._parameters.values()))]
+    waiting = [
+        one for one in modules if not held.isdisjoint(map(id, private.parameters(one).values()))
+    ]
     seen, tops = set(map(id, waiting)), []
     while waiting:
         module = waiting.pop(0)
@@ -182,7 +185,7 @@ def _past_criterion(module: nn.Module, named: dict[int, str]) -> nn.Module:
     inner = [one for one in map(unwrapped, module.children()) if parameter_ids(one) == parameters]
     if not inner or hasattr(module, "configure_optimizers"):
         return module
-    is_criterion = isinstance(module, nn.modules.loss._Loss) or id(inner[0]) in named
+    is_criterion = isinstance(module, private.Loss) or id(inner[0]) in named
     return inner[0] if is_criterion else module
 
 
@@ -276,4 +279,4 @@ def _variable_names() -> dict[int, str]:
 
 def _is_module(value: object) -> bool:
     # `isinstance` would ask lazy proxies for their class, and so wake them.
-    return issubclass(type(value), nn.Module) and "_modules" in vars(value)
+    return issubclass(type(value), nn.Module) and private.CHILDREN in vars(value)

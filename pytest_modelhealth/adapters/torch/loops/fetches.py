@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     FEWEST_SAMPLES,
     digest,
@@ -23,7 +24,6 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     fingerprints,
     readable,
 )
-from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.checks.probing import ProbeLog
 
 FETCHES = 2  # of each worker in each epoch

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pytest_modelhealth.adapters.tensors.unpacking import has_values, is_strided, local
-from pytest_modelhealth.adapters.torch.loops.discovery import _program_frames
+from pytest_modelhealth.adapters.torch.loops.discovery import program_frames
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, OuterCall
 from pytest_modelhealth.adapters.torch.trees import tensors_in
 
@@ -90,9 +90,9 @@ def digest_of(content: bytes) -> str:
 
 def line_of(loop: Loop) -> str | None:
     """A library's trainer or `set_seed` is not at fault, but the user's line that calls it."""
-    places = ((frame.f_code.co_filename, frame.f_lineno) for frame in _program_frames())
+    places = ((frame.f_code.co_filename, frame.f_lineno) for frame in program_frames())
     own = next((place for place in places if "-packages" not in place[0]), None)
-    return loop.log.layout.locator._describe(*own) if own and loop.models else loop.here()
+    return loop.log.layout.locator.of_line(*own) if own and loop.models else loop.here()
 
 
 def stage_of(loop: Loop) -> object:

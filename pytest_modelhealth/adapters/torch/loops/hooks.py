@@ -19,6 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.torch.intercept import unpatched
 from pytest_modelhealth.adapters.torch.layout import Layout
 from pytest_modelhealth.adapters.torch.loops.discovery import variables
@@ -70,7 +71,7 @@ def probing(layout: Layout) -> Iterator[None]:
 
     with ExitStack() as stack:
         for weight in layout.weights.values():
-            if hooks := weight.tensor._post_accumulate_grad_hooks:
+            if hooks := private.accumulation_hooks(weight.tensor):
                 stack.callback(hooks.update, hooks.copy())
                 hooks.clear()
         stack.enter_context(without_our_modes())
@@ -194,7 +195,10 @@ class TrainingHooks:
                 return backward(*args, **kwargs)
             with self._regions.interrupted():
                 for _, value in variables():  # its `scale` was compiled with the rest
-                    if issubclass(type(value), GradScaler) and value._scale is not None:
+                    if (
+                        issubclass(type(value), GradScaler)
+                        and private.loss_scale(value) is not None
+                    ):
                         self._note_scaler(value)
                 return backward(*args, **kwargs)
 

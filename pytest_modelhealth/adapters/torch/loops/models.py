@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from pytest_modelhealth.adapters.locations import Locator
+from pytest_modelhealth.adapters.private import is_compiled_wrapper
 from pytest_modelhealth.adapters.selection import require_match
 from pytest_modelhealth.adapters.tensors.unpacking import local
 from pytest_modelhealth.adapters.torch.layout import Layout, unwrapped
@@ -19,7 +20,6 @@ from pytest_modelhealth.adapters.torch.loops import discovery
 from pytest_modelhealth.adapters.torch.loops.discovery import parameter_ids
 from pytest_modelhealth.adapters.torch.loops.observer import Event
 from pytest_modelhealth.adapters.torch.loops.optimizers import OptimizerInfo, Optimizers
-from pytest_modelhealth.adapters.torch.loops.patching import is_compiled_wrapper
 from pytest_modelhealth.adapters.torch.loops.recorded import WAITING, RecordedModel
 from pytest_modelhealth.adapters.torch.loops.replay import ReplayLocator
 from pytest_modelhealth.dump.records import Header, Record

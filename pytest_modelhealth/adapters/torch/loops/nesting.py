@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader
 
-from pytest_modelhealth.adapters.torch.loops.discovery import _program_frames
+from pytest_modelhealth.adapters.torch.loops.discovery import program_frames
 
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
@@ -32,7 +32,7 @@ class ForLoop(NamedTuple):
 
 def enclosing_loops() -> Iterator[ForLoop]:
     """The innermost first. Python hides a loop's iterator, so this reads the source."""
-    for frame in _program_frames():
+    for frame in program_frames():
         code, names = frame.f_code, ChainMap(dict(frame.f_locals), frame.f_globals)
         if "-packages" in code.co_filename:
             continue

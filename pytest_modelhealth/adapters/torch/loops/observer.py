@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout
 from pytest_modelhealth.adapters.torch.loops.optimizers import OptimizerInfo, Optimizers
-from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
 from pytest_modelhealth.checks.mistakes import Mistake
 from pytest_modelhealth.spec.options import Options

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 from pytest_modelhealth.adapters.tensors.unpacking import PLAIN, is_strided, local
 from pytest_modelhealth.adapters.torch.masters import HALF, MasterCopies
-from pytest_modelhealth.adapters.torch.modes import unobserved
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -116,7 +117,7 @@ class Optimizers:
             if (one := info.optimizer()) is None or one is joint:
                 continue
             # One whose parameter gets no gradient has the hook, but never steps.
-            has_hooks = all(tensor._post_accumulate_grad_hooks for tensor in parameters_of(one))
+            has_hooks = all(private.accumulation_hooks(tensor) for tensor in parameters_of(one))
             if one in stepped or (has_hooks and info.is_ours and not info.stepped):
                 info.is_wrapped = True
                 joint.param_groups += one.param_groups

@@ -10,15 +10,14 @@ from threading import get_ident
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import nn
-from torch.overrides import _pop_mode, _push_mode
 
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.private import pop_function_mode, push_function_mode
+from pytest_modelhealth.adapters.tensors.modes import FunctionMode
 from pytest_modelhealth.adapters.torch.intercept import unpatched
-from pytest_modelhealth.adapters.torch.modes import FunctionMode
 
-_optimizers = sys.modules["torch.optim.optimizer"]  # `torch.optim` deletes its name
-_FORWARD = ("forward", "_call_impl", "_wrapped_call_impl")
+_FORWARD = ("forward", *private.CALL_FRAMES)
 
 
 @contextmanager
@@ -49,23 +48,23 @@ def without_our_modes() -> Iterator[None]:
     modes = _pop_modes()
     for mode in modes:
         if not isinstance(mode, FunctionMode):
-            _push_mode(mode)
+            push_function_mode(mode)
     try:
         yield
     finally:
         now = _pop_modes()
         ours = [mode for mode in modes if isinstance(mode, FunctionMode) and mode.is_open]
         for mode in dict.fromkeys([*(m for m in modes if m in now or m in ours), *now]):
-            _push_mode(mode)
+            push_function_mode(mode)
 
 
 def _pop_modes() -> list[Any]:
-    return [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    return [pop_function_mode() for _ in range(private.function_modes())][::-1]
 
 
 @contextmanager
 def without_our_step_hooks() -> Iterator[None]:
-    tables = _optimizers._global_optimizer_pre_hooks, _optimizers._global_optimizer_post_hooks
+    tables = [getattr(private.optimizers, name) for name in private.STEP_HOOKS]
     ours = [
         (table, key, table.pop(key))
         for table in tables
@@ -81,19 +80,7 @@ def without_our_step_hooks() -> Iterator[None]:
 
 def only_step_hook(hook: Callable[..., None]) -> AbstractContextManager[None]:
     """A table of its own, as a step may be going through torch's just now."""
-    return replaced(_optimizers, "_global_optimizer_pre_hooks", {0: hook})
-
-
-def is_compiled_wrapper(module: nn.Module) -> bool:
-    return "_orig_mod" in module._modules
-
-
-def is_compiled(module: nn.Module) -> bool:
-    """Whether a call of this module goes straight into compiled code."""
-    forward = vars(module).get("forward") or getattr(type(module), "forward", None)
-    if hasattr(forward, "_torchdynamo_orig_callable"):
-        return not getattr(forward, "_torchdynamo_disable", False)
-    return is_compiled_wrapper(module) or module._compiled_call_impl is not None
+    return replaced(private.optimizers, private.STEP_HOOKS[0], {0: hook})
 
 
 class CompiledRegions:
@@ -114,7 +101,7 @@ class CompiledRegions:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        from torch._dynamo import eval_frame
+        eval_frame = private.eval_frame()
 
         def without_us(initialize: Any) -> Any:
             def initialized(module: nn.Module) -> None:
@@ -124,8 +111,8 @@ class CompiledRegions:
             return initialized
 
         with (
-            patched(eval_frame, "_maybe_set_eval_frame", self._switcher),
-            patched(eval_frame.OptimizedModule, "_initialize", without_us),
+            patched(eval_frame, private.SWITCHES_COMPILER, self._switcher),
+            patched(eval_frame.OptimizedModule, private.BINDS_COMPILED_CALL, without_us),
         ):
             yield
 
@@ -146,7 +133,7 @@ class CompiledRegions:
 
         def switch(callback: Any) -> Any:
             __tracebackhide__ = True
-            if get_ident() != thread and torch._C._current_graph_task_id() == -1:
+            if get_ident() != thread and private.graph_task_id() == -1:
                 return set_callback(callback)  # a loader's thread must not unpatch the loop's
             frame = sys._getframe(1)
             while frame.f_code is switch.__code__ and frame.f_back:  # another recording's
@@ -161,7 +148,7 @@ class CompiledRegions:
             return set_callback(callback)
 
         # Older releases of torch call it while the compiler is still on, and would trace it.
-        sys.modules["torch._dynamo.eval_frame"].skip_code(switch.__code__)
+        private.eval_frame().skip_code(switch.__code__)
         return switch
 
 

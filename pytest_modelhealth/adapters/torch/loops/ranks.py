@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.torch.loops.patching import patched
 from pytest_modelhealth.compare.adapter import CannotProbe
 
@@ -40,7 +41,7 @@ def shared_run_id(purpose: str) -> str:
     attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}-{_recordings[purpose]}"
     if not _has_group():
         return f"{os.getppid()}-{attempt}"
-    store = dist.distributed_c10d._get_default_store()
+    store = private.default_store()
     return store.compare_set(f"modelhealth/{purpose}/{attempt}", "", os.urandom(8).hex()).decode()
 
 

@@ -11,24 +11,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _current_graph_task_id
 from torch.optim import Optimizer
 
 from pytest_modelhealth.adapters.listeners import Call
+from pytest_modelhealth.adapters.private import (
+    graph_task_id,
+    is_compiled,
+    is_compiled_wrapper,
+)
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 from pytest_modelhealth.adapters.torch.capture.recorder import Recorder
 from pytest_modelhealth.adapters.torch.intercept import announcing_forward, listening
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout, Weight, unwrapped
 from pytest_modelhealth.adapters.torch.loops.hooks import Roots, probing
 from pytest_modelhealth.adapters.torch.loops.observer import Event, OuterCall
 from pytest_modelhealth.adapters.torch.loops.optimizers import OptimizerInfo, holds_a_gradient
-from pytest_modelhealth.adapters.torch.loops.patching import (
-    is_compiled,
-    is_compiled_wrapper,
-    without_our_modes,
-)
+from pytest_modelhealth.adapters.torch.loops.patching import without_our_modes
 from pytest_modelhealth.adapters.torch.loops.ranks import collectives_refused
 from pytest_modelhealth.adapters.torch.loops.replay import Autocast, Tape
-from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.calls import may_take_fast_path
 from pytest_modelhealth.adapters.torch.probes.prober import Prober
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Subject
@@ -263,7 +263,7 @@ class RecordedModel:
             __tracebackhide__ = True
             if self.is_updating:
                 return call(module, *args, **kwargs)
-            if self.is_inside or _current_graph_task_id() != -1:
+            if self.is_inside or graph_task_id() != -1:
                 return (call if self._eager_steps else recorded)(module, *args, **kwargs)
             layer = self.layer_of(module)
             if layer is None or _is_redirected(module):

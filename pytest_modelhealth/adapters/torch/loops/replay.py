@@ -15,17 +15,20 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _current_graph_task_id
-from torch.autograd.function import _SingleLevelFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pytest_modelhealth.adapters.devices import RandomState
 from pytest_modelhealth.adapters.listeners import Call, Listener
 from pytest_modelhealth.adapters.locations import Locator
+from pytest_modelhealth.adapters.private import (
+    FunctionBase,
+    graph_task_id,
+    is_under_functorch,
+)
+from pytest_modelhealth.adapters.tensors.modes import FunctionMode, unobserved
 from pytest_modelhealth.adapters.torch.graphs import leaves_behind
 from pytest_modelhealth.adapters.torch.layout import Layout
 from pytest_modelhealth.adapters.torch.loops.patching import replaced
-from pytest_modelhealth.adapters.torch.modes import FunctionMode, unobserved
 from pytest_modelhealth.adapters.torch.probes.calls import INERT, Op, name_of
 from pytest_modelhealth.adapters.torch.probes.subject import Replay
 from pytest_modelhealth.adapters.torch.trees import map_tensors, tensors_in
@@ -102,14 +105,14 @@ class _CustomFunctions:
     def _install(self, listeners: list[Listener]) -> None:
         def original(cls: Any, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            return super(_SingleLevelFunction, cls).apply(*args, **kwargs)  # type: ignore[misc]
+            return super(FunctionBase, cls).apply(*args, **kwargs)  # type: ignore[misc]
 
         self._listeners = listeners
         self._patch.close()
         if listeners:
             apply = reduce(lambda call, listener: listener(call), listeners, original)
             # On the base class, so that an `apply` that was bound earlier is heard too.
-            self._patch.enter_context(replaced(_SingleLevelFunction, "apply", classmethod(apply)))
+            self._patch.enter_context(replaced(FunctionBase, "apply", classmethod(apply)))
 
 
 _functions = _CustomFunctions()
@@ -217,9 +220,9 @@ class Tape(FunctionMode):
     def _concerns(self, op: Op) -> bool:
         if not self.is_open or self._is_full or self._is_in_function:
             return False
-        if get_ident() != self._thread or _current_graph_task_id() != -1:
+        if get_ident() != self._thread or graph_task_id() != -1:
             return False
-        if torch.is_inference_mode_enabled() or _are_functorch_transforms_active():
+        if torch.is_inference_mode_enabled() or is_under_functorch():
             return False
         learns = torch.is_grad_enabled() and op.name not in ("data", "detach")
         with unobserved():

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import _current_graph_task_id
 from torch.optim import Optimizer
 
 from pytest_modelhealth.adapters.job import Callbacks
 from pytest_modelhealth.adapters.listeners import Call
 from pytest_modelhealth.adapters.locations import Locator
+from pytest_modelhealth.adapters.private import graph_task_id
+from pytest_modelhealth.adapters.tensors.modes import drop_closed_modes, unobserved
 from pytest_modelhealth.adapters.tensors.sharding import local_loss
 from pytest_modelhealth.adapters.tensors.unpacking import local
 from pytest_modelhealth.adapters.torch.capture.recorder import may_retry
@@ -34,7 +35,6 @@ from pytest_modelhealth.adapters.torch.loops.optimizers import (
     holds_a_gradient,
 )
 from pytest_modelhealth.adapters.torch.loops.recorded import WAITING, RecordedModel
-from pytest_modelhealth.adapters.torch.modes import drop_closed_modes, unobserved
 from pytest_modelhealth.checks.kinds.exploding import StaleGradient
 from pytest_modelhealth.checks.kinds.not_updated import UnoptimizedModule
 from pytest_modelhealth.dump.facts import EmptyStep, Unstepped
@@ -334,7 +334,7 @@ class Session:
         def searched_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
             is_known = any(one.layer_of(module) for one in self.models.recorded)
-            if not is_known and torch.is_grad_enabled() and _current_graph_task_id() == -1:
+            if not is_known and torch.is_grad_enabled() and graph_task_id() == -1:
                 with unobserved():
                     found = self._look(module, (*args, *kwargs.values()))
                     self.models.note_unoptimized(module)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pytest_modelhealth.adapters.locations import Locator
-from pytest_modelhealth.adapters.torch.loops.discovery import _program_frames, variables
+from pytest_modelhealth.adapters.torch.loops.discovery import program_frames, variables
 
 _SHUFFLES = ("randperm", "permutation", "shuffle")
 _SORTS = ("argsort", "sort", "sorted")  # which rightly give one order, as by length
@@ -40,7 +40,7 @@ def orders() -> Iterator[tuple[object, list[int]]]:
 def line_of_shuffle(locator: Locator) -> str | None:
     """In the running functions, or in those that they name."""
     named = [value.__code__ for _, value in variables() if type(value) is FunctionType]
-    codes = [*(frame.f_code for frame in _program_frames()), *named]
+    codes = [*(frame.f_code for frame in program_frames()), *named]
     if any(name in _SORTS for code in codes for name in code.co_names):
         return None
     for code in codes:
@@ -49,5 +49,5 @@ def line_of_shuffle(locator: Locator) -> str | None:
         for instruction in dis.get_instructions(code):
             line = starts.get(instruction.offset) or line
             if instruction.opcode in dis.hasname and instruction.argval in _SHUFFLES:
-                return locator._describe(code.co_filename, line)
+                return locator.of_line(code.co_filename, line)
     return None

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.locations import starts_user_code
 from pytest_modelhealth.adapters.tensors.unpacking import to_array
 from pytest_modelhealth.adapters.torch.inference.calling import Forward
@@ -142,6 +143,6 @@ def _fitted(whole: Any, *parts: Any) -> Array:
 def _excuse_batch_norm(model: nn.Module) -> None:
     """One that keeps no running statistics would use the batch's even in eval mode."""
     for norm in model.modules():
-        if isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.running_mean is None:
+        if isinstance(norm, private.BatchNorm) and norm.running_mean is None:
             norm.running_mean = next(model.parameters()).new_zeros(norm.num_features)
             norm.running_var = norm.running_mean + 1

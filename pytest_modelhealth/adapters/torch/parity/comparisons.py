@@ -12,19 +12,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.devices import RandomState, repeatable
 from pytest_modelhealth.adapters.locations import starts_user_code
+from pytest_modelhealth.adapters.tensors.modes import no_dispatch_modes
+from pytest_modelhealth.adapters.tensors.state import ModelState
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.feeding import set_dropout
 from pytest_modelhealth.adapters.torch.inference.calling import Forward
 from pytest_modelhealth.adapters.torch.layout import Layout
-from pytest_modelhealth.adapters.torch.modes import no_dispatch_modes
 from pytest_modelhealth.adapters.torch.parity.accumulation import Accumulation, Loss
 from pytest_modelhealth.adapters.torch.parity.copies import Copies, Pass, Run, call_model, held_by
 from pytest_modelhealth.adapters.torch.parity.decoding import decodings
 from pytest_modelhealth.adapters.torch.probes.calls import Frame, Stack
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
-from pytest_modelhealth.adapters.torch.state import ModelState
 from pytest_modelhealth.adapters.torch.trees import map_tensors
 from pytest_modelhealth.checks.kinds.mismatch.declared import Compared, described
 from pytest_modelhealth.compare.adapter import CannotProbe
@@ -258,5 +259,5 @@ def _are_equal(now: Tensor, before: Tensor) -> bool:
 def _train_without_dropout(model: nn.Module) -> None:
     set_dropout(model.train(), 0.0)
     for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._NormBase):
+        if isinstance(module, private.NormBase):
             module.eval()

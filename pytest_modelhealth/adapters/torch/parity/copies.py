@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from pytest_modelhealth.adapters.devices import RandomState, reseed
 from pytest_modelhealth.adapters.locations import starts_user_code
+from pytest_modelhealth.adapters.tensors.state import holdings
 from pytest_modelhealth.adapters.tensors.unpacking import to_array
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.inference.outputs import selected
@@ -31,7 +32,6 @@ from pytest_modelhealth.adapters.torch.probes.layers import (
     values_in,
 )
 from pytest_modelhealth.adapters.torch.probes.subject import Subject
-from pytest_modelhealth.adapters.torch.state import holdings
 from pytest_modelhealth.adapters.torch.trees import copied, field
 from pytest_modelhealth.checks.probing import describe
 from pytest_modelhealth.compare.adapter import CannotProbe

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.devices import RandomState
 from pytest_modelhealth.adapters.listeners import Call
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided, to_array
@@ -265,6 +266,6 @@ def _unit_axes(weight: Weight) -> tuple[int, ...]:
     is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag) and weight.owner.node.calls
     if tensor.ndim < 2 or not tensor.numel() or is_table:
         return ()
-    if isinstance(module, nn.modules.conv._ConvNd):
+    if isinstance(module, private.Convolution):
         return (1,) if module.transposed else (0,)
     return (0,) if isinstance(module, _ROWS_ARE_UNITS) or tensor.ndim > 2 else (0, 1)

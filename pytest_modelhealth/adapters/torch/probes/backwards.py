@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils import checkpoint
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.devices import reseed
 from pytest_modelhealth.adapters.listeners import Call, Listeners
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided, to_array
@@ -31,8 +32,7 @@ MOST_CALLS = 4  # of one Function, each with other shapes or from another line
 _QUICK, _CLOSE = 3, 12  # directions to look along
 _STEP, _LONG_STEP = 1e-3, 3e-2  # as a share of the values' size
 _JUMPS = 0.3  # how far the slopes over those two steps are apart where a function has steps
-_STARTS_CHECKPOINT = "_checkpoint_without_reentrant_generator"
-_checkpoints = Listeners(checkpoint, (_STARTS_CHECKPOINT,))  # type: ignore[arg-type]
+_checkpoints = Listeners(checkpoint, (private.STARTS_CHECKPOINT,))  # type: ignore[arg-type]
 Place = tuple[str, str | None]  # a layer and a line
 
 
@@ -54,7 +54,7 @@ class Backwards:
 
     def faults(self, subject: Subject, replay: Replay, graph: Graph) -> Iterator[WrongGradient]:
         nodes: list[Any] = [node for node in graph.nodes if isinstance(node, BackwardCFunction)]
-        classes = {node._forward_cls for node in nodes}
+        classes = {private.function_class(node) for node in nodes}
         if self._has_checkpoints or checkpoint.CheckpointFunction in classes:
             yield from _wrong_checkpoints(subject, replay)
         # torch's own are right, and one that is registered for a custom operator is the user's.
@@ -75,13 +75,16 @@ def _wrong_checkpoints(subject: Subject, replay: Replay) -> Iterator[WrongGradie
 
             return call
 
-        reentrant, start = checkpoint.CheckpointFunction, getattr(checkpoint, _STARTS_CHECKPOINT)
+        reentrant, start = (
+            checkpoint.CheckpointFunction,
+            getattr(checkpoint, private.STARTS_CHECKPOINT),
+        )
         apply = switched(reentrant.apply, lambda function, _, *args: function(*args))
         start = switched(start, lambda *args, **kwargs: (step for step in [None]))
         with (
             subject.trial("train") as trial,
             patch.object(reentrant, "apply", apply),
-            patch.object(checkpoint, _STARTS_CHECKPOINT, start),
+            patch.object(checkpoint, private.STARTS_CHECKPOINT, start),
             blaming(subject.layout),
         ):
             if (loss := replay()).requires_grad:

@@ -11,22 +11,22 @@ from weakref import ref
 
 import torch
 from torch import nn
-from torch._C import (
-    DisableTorchFunction,
-    _are_functorch_transforms_active,
-    _current_graph_task_id,
-    _len_torch_dispatch_stack,
-)
 from torch.compiler import is_dynamo_compiling
 
 from pytest_modelhealth.adapters.listeners import Call
-from pytest_modelhealth.adapters.torch.layout import Layer, Layout
-from pytest_modelhealth.adapters.torch.modes import (
+from pytest_modelhealth.adapters.private import (
+    DisableTorchFunction,
+    dispatch_modes,
+    graph_task_id,
+    is_under_functorch,
+)
+from pytest_modelhealth.adapters.tensors.modes import (
     FunctionMode,
     no_dispatch_modes,
     under,
     unobserved,
 )
+from pytest_modelhealth.adapters.torch.layout import Layer, Layout
 from pytest_modelhealth.adapters.torch.trees import tensors_in
 
 T = TypeVar("T")
@@ -122,7 +122,7 @@ class Stack:
             if get_ident() != self._thread:
                 return call(module, *args, **kwargs)
             layer = self.layout.layers.get(id(module))
-            if layer is None or _current_graph_task_id() != -1:
+            if layer is None or graph_task_id() != -1:
                 is_model = layer is None and not self.frames and self._is_other_model(module)
                 self.foreign += is_model
                 try:
@@ -169,11 +169,11 @@ class _Mode(FunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
         kwargs = kwargs or {}
-        if is_dynamo_compiling() or not self.is_open or _are_functorch_transforms_active():
+        if is_dynamo_compiling() or not self.is_open or is_under_functorch():
             return func(*args, **kwargs)
         if (name := name_of(func)) in INERT:
             return func(*args, **kwargs)
-        if not _len_torch_dispatch_stack():
+        if not dispatch_modes():
             return self._handle(Op(name, args, kwargs), func)
         with no_dispatch_modes() as modes:
             return self._handle(Op(name, args, kwargs), under(modes, func))

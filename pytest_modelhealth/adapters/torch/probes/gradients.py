@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.devices import reseed
 from pytest_modelhealth.adapters.listeners import Call
 from pytest_modelhealth.adapters.torch.graphs import touched
@@ -48,7 +49,7 @@ def switch_on(weights: list[Weight]) -> None:
         if shifts := gate_shifts(weight):
             each = data.new_tensor(shifts).repeat_interleave(len(data) // len(shifts))
             weight.tensor.data = data + each
-        elif weight.tensor is weight.owner.module._parameters.get("bias"):
+        elif weight.tensor is private.parameters(weight.owner.module).get("bias"):
             weight.tensor.data = torch.zeros_like(
                 data
             )  # it gates nothing, and would drown a signal
@@ -257,5 +258,5 @@ def _backward(loss: torch.Tensor) -> None:
 def _is_nonzero(gradient: torch.Tensor | None) -> bool:
     if gradient is None:
         return False
-    values = gradient._values() if gradient.is_sparse else gradient
+    values = private.sparse_values(gradient) if gradient.is_sparse else gradient
     return bool((values.abs() > 0).any())

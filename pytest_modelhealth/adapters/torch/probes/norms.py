@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from pytest_modelhealth.adapters.listeners import Call
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.layout import Layout
-from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.subject import Subject, Trial, blaming
 from pytest_modelhealth.adapters.torch.probes.trace import Tracer
 from pytest_modelhealth.adapters.torch.trees import copied, tensors_in

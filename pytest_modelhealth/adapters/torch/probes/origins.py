@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.private import TorchDispatchMode
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided
 from pytest_modelhealth.adapters.torch.probes.calls import Frame
 from pytest_modelhealth.adapters.torch.probes.subject import Replay, Subject, Trial, blaming
@@ -68,7 +69,7 @@ class _Origins(TorchDispatchMode):
         return _Origin(facts, written or carried)
 
     def _site(self, name: str) -> dict[str, Any]:
-        node, stack = torch._C._current_autograd_node(), self._trace.stack
+        node, stack = private.running_node(), self._trace.stack
         if node is None:
             site = {"layer": stack.path, "location": stack.location(), "operation": name}
             return site | {"phase": "forward"}
@@ -113,16 +114,18 @@ def _replay(trial: Trial, replay: Replay) -> _Origin | None:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return (tensor._values() if tensor.is_sparse else tensor).untyped_storage().data_ptr()
+    return (
+        (private.sparse_values(tensor) if tensor.is_sparse else tensor).untyped_storage().data_ptr()
+    )
 
 
 def _bad_value(tensor: torch.Tensor) -> str | None:
     if tensor.is_sparse:
-        tensor = tensor._values()
+        tensor = private.sparse_values(tensor)
     is_plain = is_strided(tensor) and not tensor.is_meta
     if not is_plain or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with private.DisableTorchDispatch(), private.DisableTorchFunction(), torch.no_grad():
         if tensor.element_size() == 1 or tensor.isfinite().all():
             return None
         if tensor.isnan().any():

@@ -15,16 +15,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.devices import reseed
+from pytest_modelhealth.adapters.tensors.modes import unobserved
+from pytest_modelhealth.adapters.tensors.state import tensors_of
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout
-from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes import sequences, variants
 from pytest_modelhealth.adapters.torch.probes.adapter import TorchAdapter
 from pytest_modelhealth.adapters.torch.probes.calls import Op, seeing_calls
 from pytest_modelhealth.adapters.torch.probes.subject import Subject, blaming
-from pytest_modelhealth.adapters.torch.state import tensors_of
 from pytest_modelhealth.checks.check import Evaluation
 from pytest_modelhealth.checks.kinds.batch_mixing import SampleLeak
 from pytest_modelhealth.checks.kinds.mismatch.prediction import OtherPrediction
@@ -152,7 +153,10 @@ def _without_initialising(op: Op, func: Callable[..., Any]) -> Any:
 
 def _parts(model: nn.Module) -> dict[str, Any]:
     return {
-        name: ((vars(type(one)).get("cls_to_become") or type(one)).__name__, *one._parameters)
+        name: (
+            (vars(type(one)).get("cls_to_become") or type(one)).__name__,
+            *private.parameters(one),
+        )
         for name, one in model.named_modules()
     }
 
@@ -160,7 +164,9 @@ def _parts(model: nn.Module) -> dict[str, Any]:
 def _unsaved(layout: Layout) -> Iterator[tuple[tuple[str, str], Tensor]]:
     for layer in layout.layers.values():
         module = layer.module
-        buffers = {name: module._buffers.get(name) for name in module._non_persistent_buffers_set}
+        buffers = {
+            name: private.buffers(module).get(name) for name in private.unsaved_buffers(module)
+        }
         for name, value in (*vars(module).items(), *buffers.items()):
             if type(value) is Tensor and is_strided(value) and not value.requires_grad:
                 yield (layer.name, name), value

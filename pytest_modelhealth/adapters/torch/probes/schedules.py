@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.checks.kinds.not_updated import ZeroRate
 
 STEPS_AHEAD = 10_000
@@ -19,7 +20,7 @@ STEPS_AHEAD = 10_000
 def look_ahead(parameters: Collection[int]) -> Iterator[ZeroRate]:
     """Step a copy of each scheduler that drives one of these parameters, given by their ids."""
     schedulers = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
-    parts = {id(part) for one in schedulers for part in getattr(one, "_schedulers", ())}
+    parts = {id(part) for one in schedulers for part in getattr(one, private.SCHEDULER_PARTS, ())}
     for scheduler in schedulers:
         groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", ())
         drives = any(id(tensor) in parameters for group in groups for tensor in group["params"])
@@ -56,6 +57,6 @@ def _copied(scheduler: Any, optimizer: SimpleNamespace) -> Any:
     """A deep copy would also copy a model whose method gives the factor."""
     scheduler = copy.copy(scheduler)
     scheduler.optimizer = optimizer
-    if hasattr(scheduler, "_schedulers"):
-        scheduler._schedulers = [_copied(one, optimizer) for one in scheduler._schedulers]
+    if parts := getattr(scheduler, private.SCHEDULER_PARTS, None):
+        setattr(scheduler, private.SCHEDULER_PARTS, [_copied(one, optimizer) for one in parts])
     return scheduler

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.devices import RandomState, repeatable, reseed
 from pytest_modelhealth.adapters.locations import starts_user_code
+from pytest_modelhealth.adapters.tensors.modes import no_dispatch_modes
+from pytest_modelhealth.adapters.tensors.state import ModelState
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.intercept import announcing_forward, listening_alone
 from pytest_modelhealth.adapters.torch.layout import Layout
-from pytest_modelhealth.adapters.torch.modes import no_dispatch_modes
 from pytest_modelhealth.adapters.torch.private_draws import private_draws
 from pytest_modelhealth.adapters.torch.probes.calls import Stack
-from pytest_modelhealth.adapters.torch.state import ModelState
 from pytest_modelhealth.adapters.torch.trees import copied
 from pytest_modelhealth.checks.probing import ProbeLog, describe
 from pytest_modelhealth.compare.adapter import CannotProbe, Mode, ModelRaised
@@ -142,13 +143,15 @@ def _set_mode(model: nn.Module, mode: Mode) -> None:
     on_batch_statistics = [
         module
         for module in (model.modules() if mode == "no_dropout" else ())
-        if module.training and isinstance(module, nn.modules.batchnorm._NormBase)
+        if module.training and isinstance(module, private.NormBase)
     ]
     model.eval()
     for norm in on_batch_statistics:
         norm.train()
     for module in model.modules():
-        if "observer_enabled" in module._buffers:  # a quantiser, which learns its range in any mode
+        if "observer_enabled" in private.buffers(
+            module
+        ):  # a quantiser, which learns its range in any mode
             module.get_buffer("observer_enabled").zero_()
         elif mode == "no_dropout" and isinstance(module, nn.RNNBase):
             module.train().dropout = 0.0  # cuDNN has no backward pass in eval mode

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided, to_array
 from pytest_modelhealth.adapters.torch.probes.calls import Op, Stack, TensorMap, seeing_calls
 from pytest_modelhealth.adapters.torch.probes.flow import LEAVE_TORCH
@@ -146,7 +147,7 @@ class Tracer:
 
     def maker_of(self, node: Any) -> Event | None:
         """The call that put a node into the autograd graph, found by the node's number."""
-        index = bisect_right(self._node_numbers, node._sequence_nr())
+        index = bisect_right(self._node_numbers, private.node_number(node))
         return self.events[index] if index < len(self.events) else None
 
     def _handle(self, op: Op, func: Any) -> Any:
@@ -169,7 +170,7 @@ class Tracer:
                 self._keep_value(event, output)
             self._positions[event] = len(self.events)
             self.events.append(event)
-            self._node_numbers.append(torch.autograd._get_sequence_nr())
+            self._node_numbers.append(private.next_node_number())
             self._made_by.set(output, event)
         return result
 

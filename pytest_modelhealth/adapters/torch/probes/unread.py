@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.torch.graphs import touched
 from pytest_modelhealth.adapters.torch.layout import Weight
 from pytest_modelhealth.checks.kinds.no_gradient.unread_units import UnreadUnits
@@ -105,7 +106,7 @@ class _Reading:
             if read is None and _kind(node) not in _DROPPING:
                 return None
             parts.append((output, read))
-        masks = [_filled(form, 0) for form in node._input_metadata]
+        masks = [_filled(form, 0) for form in private.input_forms(node)]
         for output, read in parts:
             masks[output] += read if read is not None and read.shape == masks[output].shape else 1
         return masks
@@ -116,7 +117,7 @@ class _Reading:
             return None
         read = self.of(reader, steps)
         if read is None and kind in _DROPPING:
-            read = [_filled(form, 1) for form in reader._input_metadata]
+            read = [_filled(form, 1) for form in private.input_forms(reader)]
         if read is None or kind in _POINTWISE:
             return read[0] if read else None
         sent = reader(*read)  # such a node saves no tensor, so it outlives the backward pass

@@ -14,20 +14,20 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._C import _current_graph_task_id
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from pytest_modelhealth.adapters.devices import RandomState, reseed
 from pytest_modelhealth.adapters.listeners import Call
+from pytest_modelhealth.adapters.private import graph_task_id
+from pytest_modelhealth.adapters.tensors.modes import OperationMode, by_name, unobserved
+from pytest_modelhealth.adapters.tensors.state import tensors_of
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided, to_array
 from pytest_modelhealth.adapters.torch.intercept import listening
 from pytest_modelhealth.adapters.torch.layout import Layer, Layout
-from pytest_modelhealth.adapters.torch.modes import OperationMode, by_name, unobserved
 from pytest_modelhealth.adapters.torch.probes import layers
 from pytest_modelhealth.adapters.torch.probes.subject import InputSpec, Subject, blaming
-from pytest_modelhealth.adapters.torch.state import tensors_of
 from pytest_modelhealth.adapters.torch.trees import copied, map_tensors, tensors_in
 from pytest_modelhealth.compare.adapter import CannotProbe
 from pytest_modelhealth.compare.canonical import noise
@@ -300,7 +300,7 @@ def following(
             __tracebackhide__ = True
             nonlocal is_inside
             layer = layout.layers.get(id(module))
-            is_training = torch.is_grad_enabled() and _current_graph_task_id() == -1
+            is_training = torch.is_grad_enabled() and graph_task_id() == -1
             if is_inside or layer is None or not is_training:
                 return call(module, *args, **kwargs)
             with unobserved():

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._C import DisableTorchFunction
 from torch.autograd.function import BackwardCFunction
 
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.private import DisableTorchFunction
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 from pytest_modelhealth.adapters.torch.capture.activations import INPUT, OUTPUT, Activations
 from pytest_modelhealth.adapters.torch.graphs import graph_root, leaves_behind
 from pytest_modelhealth.adapters.torch.layout import Layer
-from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.calls import (
     Frame,
     Op,
@@ -47,7 +48,6 @@ CHOICES = {
     **dict.fromkeys(["argmax", "argmin", "max", "min"], (1, None)),
 }
 _MOST_OPTIONS = 1024  # more is a vocabulary, not a set of experts
-_REGISTRIES = ("_parameters", "_modules")
 UNIT_KINDS = ("dead-units", "saturated-units")
 LOSS_KINDS = ("loss-misuse", "initial-loss")
 # The calls that become nodes of the dump, beside the losses.
@@ -126,8 +126,8 @@ class UnregisteredTensors:
         return {
             id(tensor): join(layer.node.name, name)
             for layer in self._stack.layout.layers.values()
-            for name, value in (*vars(layer.module).items(), *layer.module._buffers.items())
-            if name not in (*_REGISTRIES, "_buffers")
+            for name, value in (*vars(layer.module).items(), *private.buffers(layer.module).items())
+            if name not in private.REGISTRIES
             for tensor in _tensors_held(value, depth=4)
         }
 
@@ -164,7 +164,7 @@ class Watcher:
             for name, handle in part.handlers().items()
         }
         self._call_layers: dict[tuple[str, str, str | None], Layer] = {}
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = private.next_node_number()
         stack.on_leave.insert(0, self._leave)  # before the flow tags the output
 
     @contextmanager
@@ -194,7 +194,7 @@ class Watcher:
                 self._subject.skip(f"{where} {reason}", *UNIT_KINDS)
 
     def _is_opaque(self, node: Any) -> bool:
-        if node is None or node._sequence_nr() < self._first_node:
+        if node is None or private.node_number(node) < self._first_node:
             return False
         return not isinstance(node, BackwardCFunction)  # whose forward is Python, and was seen
 

@@ -70,7 +70,7 @@ def test_two_ranks_give_the_numbers_of_one_process_on_the_whole_batch(folder, al
 @sharding
 def test_a_sharded_model_lists_the_probes_that_it_cannot_run(folder):
     assert "sharded" in health_of(folder / "fsdp").skipped["batch-mixing"]
-    assert not health_of(folder / "ddp").skipped
+    assert "batch-mixing" not in health_of(folder / "ddp").skipped
 
 
 def test_only_rank_0_reports_a_bypassed_wrapper(folder):

@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pytest_modelhealth.adapters.tensors.modes import unobserved
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall
 from pytest_modelhealth.adapters.torch.inference.calling import LABELS, Forward
 from pytest_modelhealth.adapters.torch.loops.fingerprints import (
@@ -28,7 +29,6 @@ from pytest_modelhealth.adapters.torch.loops.fingerprints import (
 from pytest_modelhealth.adapters.torch.loops.hooks import probing
 from pytest_modelhealth.adapters.torch.loops.observer import Loop, Observer, OuterCall
 from pytest_modelhealth.adapters.torch.loops.ranks import collectives_refused
-from pytest_modelhealth.adapters.torch.modes import unobserved
 from pytest_modelhealth.adapters.torch.probes.subject import blaming
 from pytest_modelhealth.adapters.torch.trees import map_tensors, tensors_in
 from pytest_modelhealth.checks.kinds import data_leak, wrong_labels

@@ -15,8 +15,9 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 from torch import Tensor
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, dataloader, get_worker_info
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, get_worker_info
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.torch.loops.fetches import Fetch, watch
 from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     is_shuffled,
@@ -92,8 +93,8 @@ class Loaders(Observer):
 
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
         yield patched(DataLoader, "__iter__", self._hook_iter)
-        yield patched(dataloader._BaseDataLoaderIter, "__next__", self._hook_next)
-        yield patched(dataloader._DatasetKind, "create_fetcher", self._hook_fetcher)
+        yield patched(private.LoaderIterator, "__next__", self._hook_next)
+        yield patched(private.DatasetKind, "create_fetcher", self._hook_fetcher)
 
     def _hook_iter(self, begin: Any) -> Any:
         def hooked(loader: DataLoader[Any]) -> Any:

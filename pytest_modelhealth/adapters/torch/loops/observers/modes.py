@@ -7,10 +7,10 @@ from typing import Any
 from weakref import ref
 
 from torch import Tensor
-from torch.nn.modules.batchnorm import _NormBase
 from torch.optim import Optimizer
 
 from pytest_modelhealth.adapters.devices import RandomState
+from pytest_modelhealth.adapters.private import NormBase
 from pytest_modelhealth.adapters.tensors.unpacking import PLAIN, is_strided
 from pytest_modelhealth.adapters.torch.layout import Layer
 from pytest_modelhealth.adapters.torch.loops.discovery import parameter_ids
@@ -52,7 +52,7 @@ def _has_dropout(call: OuterCall) -> bool:
 
 def _norms_in(call: OuterCall) -> list[Layer]:
     layers = call.model.layout.layers
-    norms = (one for one in call.layer.module.modules() if isinstance(one, _NormBase))
+    norms = (one for one in call.layer.module.modules() if isinstance(one, NormBase))
     return [layers[id(one)] for one in norms if one.running_mean is not None and id(one) in layers]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.tensors.unpacking import is_strided
 from pytest_modelhealth.adapters.torch.loops import discovery
 from pytest_modelhealth.adapters.torch.loops.nesting import ForLoop, enclosing_loops
@@ -98,7 +99,7 @@ class Schedules(Observer):
         pairs = [
             pair for pair in pairs if hasattr(getattr(pair[0], "optimizer", 0), "param_groups")
         ]
-        parts = {id(part) for one, _ in pairs for part in getattr(one, "_schedulers", ())}
+        parts = {id(part) for one, _ in pairs for part in getattr(one, private.SCHEDULER_PARTS, ())}
         return [pair for pair in pairs if id(pair[0]) not in parts]
 
     def _driving(self, optimizer: Optimizer) -> list[tuple[Any, _Schedule]]:
@@ -225,7 +226,7 @@ def _end_of(rates: list[float]) -> int | None:
 def _is_foreseeable(scheduler: Any) -> bool:
     """The step of another class might do more than set a rate."""
     is_stock = type(scheduler).__module__ == LRScheduler.__module__
-    parts = map(_is_foreseeable, getattr(scheduler, "_schedulers", ()))
+    parts = map(_is_foreseeable, getattr(scheduler, private.SCHEDULER_PARTS, ()))
     return is_stock and not isinstance(scheduler, ReduceLROnPlateau) and all(parts)
 
 

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader
 
+from pytest_modelhealth.adapters import private
 from pytest_modelhealth.adapters.torch.loops.fingerprints import (
     digest,
     digest_of,
@@ -68,13 +69,14 @@ class Seeds(Observer):
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
         # `torch.manual_seed` calls this under whichever name it was imported, with or without CUDA.
         yield patched(torch.cuda, "manual_seed_all", partial(self._hook_seed, self._torch))
-        yield patched(np.random, "seed", partial(self._hook_seed, self._numpy))
-        yield patched(random, "seed", partial(self._hook_seed, self._python))
+        if "numba" not in sys.modules:  # it compiles these by their identity, and refuses a wrapper
+            yield patched(np.random, "seed", partial(self._hook_seed, self._numpy))
+            yield patched(random, "seed", partial(self._hook_seed, self._python))
         yield patched(torch, "set_rng_state", partial(self._hook_restore, self._torch))
         yield patched(torch.random, "set_rng_state", partial(self._hook_restore, self._torch))
         yield patched(np.random, "set_state", partial(self._hook_restore, self._numpy))
         yield patched(random, "setstate", partial(self._hook_restore, self._python))
-        yield patched(dataloader._BaseDataLoaderIter, "__init__", self._hook_loader)
+        yield patched(private.LoaderIterator, "__init__", self._hook_loader)
 
     def _hook_seed(self, stream: _Stream, seed: Any) -> Any:
         def hooked(*args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""Puts a Thinc model back as it was, after a probe or after a run on the user's own instance."""
+"""All that needs private names of Thinc. Each assumption about one has a test."""
 
 from __future__ import annotations
 
@@ -6,10 +6,22 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from pytest_modelhealth.adapters.thinc.layout import wrapped_modules
-from pytest_modelhealth.adapters.torch.state import ModelState
+from pytest_modelhealth.adapters.tensors.state import ModelState
 
 _CONTAINERS = ("_dims", "_attrs", "_refs", "_layers", "_has_params")
+
+
+def forward_of(model: Any) -> Any:
+    return model._func
+
+
+def wrapped_modules(model: Any) -> list[Any]:
+    return [shim._model for shim in model.shims if hasattr(shim._model, "named_parameters")]
+
+
+def drop_gradient(model: Any, name: str) -> None:
+    """Thinc can only zero a gradient, and then none could be told from a zero one."""
+    model._params._grads.pop((model.id, name), None)
 
 
 @contextmanager
@@ -33,8 +45,3 @@ def preserved(model: Any) -> Iterator[None]:
 def _lend(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
     stack.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
-
-
-def is_initialised(model: Any) -> bool:
-    declared = [layer.has_param(name) for layer in model.walk() for name in layer.param_names]
-    return bool(declared) and all(declared)

@@ -29,8 +29,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.tensors.modes import OperationMode, by_name, unobserved
 from pytest_modelhealth.adapters.tensors.unpacking import PLAIN, has_values, is_strided
-from pytest_modelhealth.adapters.torch.modes import OperationMode, by_name, unobserved
 
 CONTAINERS = (dict, list, set, deque)
 MISSING = object()
@@ -103,7 +104,7 @@ def holdings(model: nn.Module, *, through_code: bool) -> Iterator[Any]:
                     continue
                 if name in _HOOKS:
                     waiting += value.values() if value else ()
-                elif name in ("_modules", "_parameters", "_buffers"):
+                elif name in private.REGISTRIES:
                     yield value
                     parts = [part for _, part in value.items() if part is not None]
                     registered.update(map(id, parts))
@@ -202,10 +203,10 @@ def tensors_of(model: nn.Module) -> list[torch.Tensor]:
     modules, seen = [model], {id(model)}
     found: dict[int, torch.Tensor] = {}
     for module in modules:
-        for _, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for _, tensor in (*private.parameters(module).items(), *private.buffers(module).items()):
             if tensor is not None:
                 found[id(tensor)] = tensor
-        for _, child in module._modules.items():
+        for _, child in private.children(module).items():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
@@ -369,7 +370,7 @@ class _Saved:
         self.size = tensor.nbytes if _is_writable(tensor) else 0
         self._gradient, self._is_trainable = tensor.grad, tensor.requires_grad
         self.version = tensor._version
-        self._version_keeper = torch.autograd._unsafe_preserve_version_counter(tensor)
+        self._version_keeper = private.version_keeper(tensor)
         if self._gradient is not None:
             tensor.grad = None
 
@@ -434,12 +435,12 @@ def _refill(live: Any, saved: Any) -> None:
 
 @lru_cache(maxsize=4096)
 def _written(operation: Any) -> list[str]:
-    arguments = operation._schema.arguments
+    arguments = private.schema(operation).arguments
     return [one.name for one in arguments if one.alias_info and one.alias_info.is_write]
 
 
 def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return int(private.storage_address(tensor.untyped_storage()))
 
 
 def _is_writable(tensor: Tensor) -> bool:

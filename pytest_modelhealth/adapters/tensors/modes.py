@@ -6,22 +6,25 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-import torch
-from torch._C import (
+from torch.overrides import TorchFunctionMode
+
+from pytest_modelhealth.adapters import private
+from pytest_modelhealth.adapters.private import (
     DisableTorchFunction,
-    _len_torch_dispatch_stack,
-    _len_torch_function_stack,
-    _pop_torch_dispatch_stack,
-    _push_on_torch_dispatch_stack,
+    OpOverload,
+    TorchDispatchMode,
+    dispatch_modes,
+    function_modes,
+    pop_dispatch_mode,
+    pop_function_mode,
+    push_dispatch_mode,
+    push_function_mode,
 )
-from torch._ops import OpOverload
-from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def unobserved() -> AbstractContextManager[Any]:
     """For our own operations. Selective checkpointing, for one, counts those that it sees."""
-    return _unobserved() if _len_torch_dispatch_stack() else DisableTorchFunction()
+    return _unobserved() if dispatch_modes() else DisableTorchFunction()
 
 
 @contextmanager
@@ -33,12 +36,12 @@ def _unobserved() -> Iterator[None]:
 @contextmanager
 def no_dispatch_modes() -> Iterator[list[Any]]:
     """Sets the dispatch modes aside, and yields them. Tensor subclasses go on working."""
-    modes = [_pop_torch_dispatch_stack(None) for _ in range(_len_torch_dispatch_stack())][::-1]
+    modes = [pop_dispatch_mode(None) for _ in range(dispatch_modes())][::-1]
     try:
         yield modes
     finally:
         for mode in modes:
-            _push_on_torch_dispatch_stack(mode)
+            push_dispatch_mode(mode)
 
 
 def under(modes: list[Any], func: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,12 +50,12 @@ def under(modes: list[Any], func: Callable[..., Any]) -> Callable[..., Any]:
     def observed(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         for mode in modes:
-            _push_on_torch_dispatch_stack(mode)
+            push_dispatch_mode(mode)
         try:
             return func(*args, **kwargs)
         finally:
             for _ in modes:
-                _pop_torch_dispatch_stack(None)
+                pop_dispatch_mode(None)
 
     return observed
 
@@ -80,11 +83,11 @@ def drop_closed_modes() -> None:
 
 def _rearrange(*new: FunctionMode) -> None:
     """A user's block pops whichever mode is on top, and `set_default_device` the lowest."""
-    modes = [_pop_mode() for _ in range(_len_torch_function_stack())][::-1]
-    lowest = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    modes = [pop_function_mode() for _ in range(function_modes())][::-1]
+    lowest = getattr(private.default_device, "device_context", None)
     for mode in sorted([*new, *modes], key=lambda mode: mode is not lowest):
         if not isinstance(mode, FunctionMode) or mode.is_open:
-            _push_mode(mode)
+            push_function_mode(mode)
 
 
 class OperationMode(TorchDispatchMode):
@@ -105,5 +108,5 @@ class OperationMode(TorchDispatchMode):
 
 def by_name(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """An operation's arguments, with the defaults of those left out."""
-    defaults = {one.name: one.default_value for one in operation._schema.arguments}
+    defaults = {one.name: one.default_value for one in private.schema(operation).arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
