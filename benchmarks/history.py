@@ -31,7 +31,9 @@ RELEASES = """
 5.13.1 5.14.1 5.15.1 5.16.1 5.17.0 5.18.0 5.19.0 5.20.2 5.21.1 5.22.2 5.23.0
 """
 MODELS = ("llama", "gpt2")
-KEPT = re.compile(r"^(?!.*/models/\w+/)|/(llama|gpt2|auto|encoder_decoder)/|/configuration_|/_")
+KEPT = re.compile(
+    r"^(?!.*/models/\w+/)|/(llama|gpt2|auto|encoder_decoder)/|/configuration_|/_|/tokenization_"
+)
 HIDDEN = ("kernels", "accelerate", "peft", "torchvision", "sklearn", "scipy", "pandas", "PIL")
 NEEDS = {
     "4": ["huggingface_hub==0.36.0", "tokenizers==0.22.1", "requests", "urllib3"],

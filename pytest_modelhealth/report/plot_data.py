@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import TypedDict, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from pytest_modelhealth.gate.shifts import Shift
 
 T = TypeVar("T")
 _MOST_LAYERS, _MOST_STEPS = 500, 10
+_VISIBLE = 0.05  # by value no band judges, so one is drawn only to show what moved
 _WIDEST_LOSS_BAND = 2.0  # any wider, and it would flatten the curve
 
 
@@ -49,7 +51,12 @@ def plot_data(record: Record, comparison: Comparison | None, guilty: Collection[
         for step in recorded
     ]
     shifts: dict[tuple[str | None, str], list[Shift]] = defaultdict(list)
+    is_exact = (
+        comparison and comparison.old.has_values and comparison.old.same_start(comparison.new)
+    )
     for shift in comparison.shifts if comparison else ():
+        if is_exact and guilty:
+            shift = replace(shift, limit=min(shift.limit, _VISIBLE))
         shifts[shift.layer.name if shift.layer else None, shift.key].append(shift)
     originals = {x: one.name for one in record.header.parameters.values() for x in one.aliases}
 

@@ -118,7 +118,7 @@ def _curve(
             typical.append(f"M{left:.1f} {middle:.1f}h{slot:.2f}")
         if value is not None:
             is_bad = is_outside(point) or not math.isfinite(value)
-            allowed = f"; allowed {band[0]:g} to {band[2]:g}" if band else ""
+            allowed = f"; baseline {band[0]:g} to {band[2]:g}" if band else ""
             line.append(f"{x(index):.1f},{axis.y(value):.1f}")
             dots.append(
                 f'<circle class="{"outside" if is_bad else "dot"}" cx="{x(index):.1f}" '

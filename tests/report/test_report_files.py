@@ -75,7 +75,7 @@ def test_every_report_tells_of_the_same_finding(project, monkeypatch):
 
     (test,) = project.report()
     assert (test["nodeid"], test["outcome"]) == ("test_it.py::test_net", "failed")
-    assert test["gate"]["changes"][0][:2] == ["blocks.2.norm", "input rms"]
+    assert test["gate"]["changes"][0][:2] == ["blocks.1", "output"]
     (finding,) = test["findings"]
     line = finding["location"].removeprefix("nets.py:")
     result.stdout.fnmatch_lines([f"::error file={project.path.name}/nets.py,line={line},title=*"])
