@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from pytest_modelhealth.dump.analyzer import DumpAnalyzer
+from pytest_modelhealth.dump.evaluation import check_watchpoint
 from pytest_modelhealth.dump.finding import Finding
 from pytest_modelhealth.dump.names import parent_of
 from pytest_modelhealth.dump.ranks import whole
@@ -14,7 +15,6 @@ from pytest_modelhealth.dump.watchpoints import (
     Watchpoint,
     WatchpointHit,
     as_watchpoints,
-    check_watchpoint,
     table,
 )
 from pytest_modelhealth.errors import ModelHealthError

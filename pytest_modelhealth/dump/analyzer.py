@@ -10,6 +10,7 @@ from pathlib import Path
 from pytest_modelhealth.dump import arguments
 from pytest_modelhealth.dump.arguments import Numbers, among
 from pytest_modelhealth.dump.disk.folder import open_folder
+from pytest_modelhealth.dump.evaluation import check_watchpoint
 from pytest_modelhealth.dump.export import (
     Statistics,
     collect_statistics,
@@ -20,7 +21,7 @@ from pytest_modelhealth.dump.names import parent_of
 from pytest_modelhealth.dump.ranks import merge
 from pytest_modelhealth.dump.records import Record, Tensor
 from pytest_modelhealth.dump.views import DumpNode, DumpTensor, RankView
-from pytest_modelhealth.dump.watchpoints import Hits, Watchpoint, as_watchpoints, check_watchpoint
+from pytest_modelhealth.dump.watchpoints import Hits, Watchpoint, as_watchpoints
 from pytest_modelhealth.errors import ArgumentError
 
 _Path = str | os.PathLike[str]

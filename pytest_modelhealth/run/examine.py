@@ -26,7 +26,6 @@ from pytest_modelhealth.spec.config.load import is_config, load_options
 from pytest_modelhealth.spec.options import Options, merged, refuse_unused, unused
 
 _PROMISES = {"causal": "causal-leak", "padding_mask": "padding-leak"}
-_ALTERING = [f"pytest_modelhealth_{event}" for event in ("run_start", "step_start", "step_end")]
 
 
 def examine(model: Any = None, **options: Any) -> Health:
@@ -141,8 +140,7 @@ def _run_steps(options: Options, context: RunContext) -> Health:
         if not (borrowed and hook.is_repeat):  # an instance still has what this did the first time
             hook.run_start(model, options)
         # A fresh model would lack what a plugin's callback does to this one.
-        is_altered = any(getattr(relay, name).get_hookimpls() for name in _ALTERING)
-        build = None if borrowed or is_altered else options.model
+        build = None if borrowed or hook.may_alter_the_model else options.model
         predict = backend(Job(model, options, record, hook, context.root, borrowed, build))
         close_record(record, options, saved=context.dump_to is not None)
     return conclude(DumpAnalyzer._of([record]), options, hook, predict)

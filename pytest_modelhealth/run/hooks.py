@@ -59,6 +59,13 @@ class Hooks(Callbacks):
             or any(one.needs_evaluation for one in self.callbacks)
         )
 
+    @property
+    def may_alter_the_model(self) -> bool:
+        """Whether a plugin's callback is handed the model as it trains."""
+        events = ("run_start", "step_start", "step_end")
+        callers = (getattr(self.relay, f"pytest_modelhealth_{event}") for event in events)
+        return any("model" in one.argnames for caller in callers for one in caller.get_hookimpls())
+
     def run_start(self, model: Any, options: Options) -> None:
         __tracebackhide__ = True
         self._tell("run_start", model=model, options=options)

@@ -46,16 +46,19 @@ MEMBERS = {
     "skipped stat update_ratio weight_norm",
     "Series": "layers max min spread steps to_numpy",
     "Watchpoint": "accepts_nonfinite measure name values",
+    "parity": "accumulated cached compiled differs route training variant",
     "strategies": "batches configs settings",
     "synthetic": "docs graphs images labels normal series tokens uniform",
 }
 OPTIONS = (
     "model overrides user_dir component inputs targets loss compute_loss output optimizer "
     "scheduler clip_norm accumulate precision dropout train steps seed device checks allow watch "
-    "causal padding_mask batch_dim keep tolerance"
+    "compare causal padding_mask batch_dim keep tolerance"
 ).split()
-FLAGS = "update report seed steps device missing-device dump tensorboard break break-at".split()
-INI_KEYS = "seed steps device missing_device config".split()
+FLAGS = (
+    "against update report seed steps device missing-device dump tensorboard break break-at".split()
+)
+INI_KEYS = "against seed steps device missing_device config".split()
 HOOKS = (
     "load_config model_options backend check run_start step_start step_end evaluation_start "
     "evaluation_end run_end"

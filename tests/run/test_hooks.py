@@ -112,3 +112,28 @@ def test_an_installed_package_extends_the_command_line(pytester):
     result = pytester.run(sys.executable, "-m", "pytest_modelhealth.cli", "debug", "large.widths")
     assert result.ret == 1
     result.stdout.fnmatch_lines(["*too-large in 2.weight*"])
+
+
+@pytest.mark.parametrize(("arguments", "outcome"), [("model", "passed"), ("step", "failed")])
+def test_a_fresh_model_is_compared_unless_a_callback_may_alter_the_trained_one(
+    pytester, arguments, outcome
+):
+    pytester.makeconftest(f"def pytest_modelhealth_step_start({arguments}): ...")
+    pytester.makepyfile(
+        """
+        import torch
+        from pytest_modelhealth import model_health, synthetic
+
+        class Net(torch.nn.Linear):
+            def __init__(self):
+                super().__init__(8, 8)
+                self.unsaved = torch.randn(8, 8) / 3
+
+            def forward(self, x):
+                return super().forward(x @ self.unsaved)
+
+        @model_health(model=Net, inputs=synthetic.normal(16, 8))
+        def test_it(): ...
+        """
+    )
+    pytester.runpytest().assert_outcomes(**{outcome: 1})
