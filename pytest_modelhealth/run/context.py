@@ -10,21 +10,11 @@ from typing import Any, Literal
 
 from pytest_modelhealth.adapters.devices import current_device, is_available, seeded
 from pytest_modelhealth.adapters.job import Callbacks
-from pytest_modelhealth.adapters.torch.parity.copies import nudge_model
+from pytest_modelhealth.adapters.torch.parity.copies import Rerun
 from pytest_modelhealth.checks.kinds.mismatch.declared import Compared
 from pytest_modelhealth.run.hooks import Hooks, Review
 from pytest_modelhealth.spec.config.user_code import importable
 from pytest_modelhealth.spec.options import Options
-
-
-@dataclass(frozen=True)
-class Rerun(Callbacks):
-    """A training that is made only to be compared. The files that it makes are removed."""
-
-    nudge: int = 0  # the direction in which its first weights are moved by rounding
-
-    def run_start(self, model: Any, options: Options) -> None:
-        nudge_model(model, self.nudge)
 
 
 @dataclass(frozen=True)

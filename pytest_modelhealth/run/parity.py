@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pytest_modelhealth.adapters.torch.parity.copies import COARSE
+from pytest_modelhealth.adapters.torch.parity.copies import COARSE, Rerun
 from pytest_modelhealth.checks.kinds.mismatch.declared import Compared, described
 from pytest_modelhealth.compare.adapter import CannotProbe
 from pytest_modelhealth.compare.difference import Difference, compare, measure_rounding
@@ -19,7 +19,7 @@ from pytest_modelhealth.dump.names import join, lineage
 from pytest_modelhealth.dump.records import Node, Record
 from pytest_modelhealth.dump.statistics import ABS_SUM
 from pytest_modelhealth.errors import add_note
-from pytest_modelhealth.run.context import Rerun, RunContext
+from pytest_modelhealth.run.context import RunContext
 from pytest_modelhealth.spec.options import Options
 
 Train = Callable[[Options, RunContext], Record]

@@ -10,12 +10,12 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from pytest_modelhealth.adapters.torch.parity.copies import Rerun
 from pytest_modelhealth.checks import Allow
 from pytest_modelhealth.checks.kinds.mismatch.declared import Compared
 from pytest_modelhealth.dump.names import selects
 from pytest_modelhealth.errors import ArgumentError
 from pytest_modelhealth.files import draft_beside, write_atomically
-from pytest_modelhealth.run.context import Rerun
 from pytest_modelhealth.spec.comparisons import Comparison
 from pytest_modelhealth.spec.options import Options, validated
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from pytest_modelhealth.adapters.devices import RandomState, reseed
+from pytest_modelhealth.adapters.job import Callbacks
 from pytest_modelhealth.adapters.locations import starts_user_code
 from pytest_modelhealth.adapters.tensors.state import holdings
 from pytest_modelhealth.adapters.tensors.unpacking import to_array
@@ -41,6 +42,7 @@ from pytest_modelhealth.compare.distances import apart
 from pytest_modelhealth.compare.joining import Grid, joined
 from pytest_modelhealth.compare.traces import Trace
 from pytest_modelhealth.dump.records import Header
+from pytest_modelhealth.spec.options import Options
 
 starts_user_code(__file__)
 
@@ -264,3 +266,13 @@ def _finished(made: Pass, keys: list[tuple[str, int]], grid: Grid, gradients: bo
 def _is_identical(old: Trace, new: Trace) -> bool:
     pairing = Pairing(old, new)
     return all(pairing.twin(event) and not pairing.distance(event) for event in old.events)
+
+
+@dataclass(frozen=True)
+class Rerun(Callbacks):
+    """A training that is made only to be compared. The files that it makes are removed."""
+
+    nudge: int = 0  # the direction in which its first weights are moved by rounding
+
+    def run_start(self, model: Any, options: Options) -> None:
+        nudge_model(model, self.nudge)
