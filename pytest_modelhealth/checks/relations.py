@@ -16,6 +16,7 @@ STARVED = "parameters"  # how many get none
 ROUNDED = "rounded"  # an update is too small for its dtype
 SUDDEN = "sudden"  # the samples become alike in one call
 IGNORES_INPUT = "ignores_input"
+RELOADED = "reloaded"  # it is a fresh model that differs
 SIGNAL_FADES = "signal_fades"  # not just the gradient
 
 OF_UNITS = ("dead-units", "saturated-units")

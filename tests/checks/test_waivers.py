@@ -88,3 +88,10 @@ def test_an_allowed_jump_of_the_loss_does_not_cover_a_later_nan():
 
 def test_a_waiver_can_leave_layers_out():
     assert standing(towers(dead(), dead()), "dead-units", "!right") == [("dead-units", "right")]
+
+
+def test_an_allowed_unregistered_layer_is_not_found_again_as_unsaved():
+    def build():
+        return chain(stem=dense(12), fixed=Apply(lambda x, m: m.table[0](x), table=[dense()]))
+
+    assert standing(classifier() | {"model": build}, "unregistered", "**") == []

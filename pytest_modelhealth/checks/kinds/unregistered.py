@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pytest_modelhealth.checks import relations
 from pytest_modelhealth.checks.check import Check
 from pytest_modelhealth.checks.evidence import Evidence
 from pytest_modelhealth.checks.relations import Pair
@@ -52,4 +53,6 @@ class Unregistered(Check):
             )
 
     def explains(self, pair: Pair) -> bool:
-        return pair.effect_is("eval-nondeterminism", "no-gradient", "not-updated") and pair.is_near
+        is_lost = pair.effect_is("mismatch", having=relations.RELOADED)
+        is_untrained = pair.effect_is("eval-nondeterminism", "no-gradient", "not-updated")
+        return (is_lost or is_untrained) and pair.is_near

@@ -64,6 +64,7 @@ class Prediction(Check):
                 location=fact.location,
                 change=fact.change,
                 limit=limit(fact.rounding),
+                reloaded=fact.route == "reloaded",
             )
             is_usual = fact.route == "unpadded" and any(
                 window in (fact.operation or "") for window in _WINDOWS
