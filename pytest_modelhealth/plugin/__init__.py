@@ -16,7 +16,7 @@ import pytest
 from pytest_modelhealth import hookspecs
 from pytest_modelhealth.plugin import collection, flags
 from pytest_modelhealth.plugin.reports import Summary
-from pytest_modelhealth.run.running_test import running
+from pytest_modelhealth.run.running_item import running
 
 if TYPE_CHECKING:
     from pytest_modelhealth.health.health import Health

@@ -16,7 +16,7 @@ from pytest_modelhealth.dump.analyzer import DumpAnalyzer
 from pytest_modelhealth.dump.finding import Finding, Verdict
 from pytest_modelhealth.health.health import Health
 from pytest_modelhealth.health.series import Presentation
-from pytest_modelhealth.run import running_test
+from pytest_modelhealth.run import running_item
 from pytest_modelhealth.spec.options import Options
 
 Review = Callable[
@@ -111,7 +111,7 @@ class Hooks(Callbacks):
 
 def current_hooks() -> Hooks:
     """Those of the running test, or outside pytest those of installed packages."""
-    if test := running_test.current():
+    if test := running_item.current():
         manager, relay = test
         register_builtins(manager)
         return Hooks(relay())
