@@ -14,7 +14,6 @@ import torch
 
 from pytest_modelhealth.adapters.limits import is_dormant
 from pytest_modelhealth.adapters.torch.capture.recorder import ModelCall, Recorder
-from pytest_modelhealth.adapters.torch.graphs import graph_root
 from pytest_modelhealth.adapters.torch.intercept import listening
 from pytest_modelhealth.adapters.torch.layout import Layer, Weight
 from pytest_modelhealth.adapters.torch.probes import gradients, routes, schedules
@@ -104,7 +103,7 @@ class Prober:
         stack = Stack(self._layout)
         stack.spares_fast_paths = True
         self._watcher = Watcher(self._subject, stack, self._recorder.activations)
-        self._watcher.on_call.append(partial(self._see, stack))
+        self._watcher.on_call.append(partial(self._see, stack, self._watcher.root_of))
         self._norms = Norms(self._layout)
         with (
             listening(stack.listener),
@@ -114,11 +113,11 @@ class Prober:
         ):
             yield self._watcher.note_loss
 
-    def _see(self, stack: Stack, op: Op) -> None:
+    def _see(self, stack: Stack, root_of: Callable[[Any], Any], op: Op) -> None:
         if op.name in routes.DRAWS and stack.frames and stack.frames[-1].layer.module.training:
             self._drawing[stack.frames[-1].layer] = None
         if op.name in ("exp", "softplus"):  # a distribution's scale, which its mode does not need
-            self._scales += map(graph_root, op.inputs())
+            self._scales += map(root_of, op.inputs())
         self._works_in_place |= op.kwargs.get("inplace") is True
 
     def _measure(self, kind: str, facts: Iterable[Fact]) -> None:

@@ -158,6 +158,7 @@ class Watcher:
         self.outputs: list[list[Any]] = []  # the graph roots of each outermost call's outputs
         self.loss_roots: list[Any] = []
         self.cuts_in_loss: set[Cut] = set()
+        self._node_owners: list[torch.Tensor] = []
         self._handlers = {
             name: (handle, kinds)
             for part, kinds in ((self.units, UNIT_KINDS), (self.losses, LOSS_KINDS))
@@ -173,17 +174,24 @@ class Watcher:
             yield
         self._stack.on_leave.remove(self._leave)  # a loop's next call may be under way, unwatched
 
+    def root_of(self, tensor: torch.Tensor) -> Any:
+        """Where the tensor's graph starts, to be walked once the pass is over."""
+        root = graph_root(tensor)
+        if isinstance(root, BackwardCFunction):  # in torch 2.6 it dies with its tensor
+            self._node_owners.append(tensor)
+        return root
+
     def note_loss(self, loss: torch.Tensor) -> None:
         with unobserved():
             self.cuts_in_loss |= self.flow.tag(loss).cuts
-            self.loss_roots.append(graph_root(loss))
+            self.loss_roots.append(self.root_of(loss))
             self._subject.note(DetachedTerm, self.terms.behind(loss))
 
     def _leave(self, frame: Frame, output: Any) -> None:
         if not may_take_fast_path(frame.layer.module):
             self._notice_unseen(tensors_in(output), frame.layer)
         if not self._stack.frames:
-            self.outputs.append([graph_root(t) for t in tensors_in(output) if t.requires_grad])
+            self.outputs.append([self.root_of(t) for t in tensors_in(output) if t.requires_grad])
 
     def _notice_unseen(self, tensors: list[torch.Tensor], layer: Layer) -> None:
         """A new tensor that no call returned comes from code that a function mode cannot enter."""
@@ -205,7 +213,7 @@ class Watcher:
                 see(op)
             inputs = op.inputs()
             learned = [tensor for tensor in inputs if tensor.requires_grad]
-            roots = [graph_root(tensor) for tensor in learned]
+            roots = [self.root_of(tensor) for tensor in learned]
             call = self._before(op, inputs, learned)
             self.terms.before(op, inputs)
         result = func(*op.args, **op.kwargs)
