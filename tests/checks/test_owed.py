@@ -142,6 +142,47 @@ def factory_that_initialises_a_shared_layer():
     return built(odd=again)
 
 
+class LargeWithUnsavedGains(nn.Module):
+    def __init__(self, *, seeded):
+        super().__init__()
+        if seeded:
+            torch.manual_seed(7)
+        self.up = nn.Linear(WIDTH, 2**18 // WIDTH + 1)
+        self.down = nn.Linear(self.up.out_features, WIDTH)
+        self.register_buffer("gains", torch.rand(WIDTH) + 0.5, persistent=False)
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh()) * self.gains
+
+
+@fault("mismatch", "odd")
+def unsaved_buffer_drawn_after_large_weights(bug):
+    return built(odd=lambda: LargeWithUnsavedGains(seeded=not bug))
+
+
+@healthy
+def large_weight_that_its_layer_divides_by():
+    def build():
+        layer = LargeWithUnsavedGains(seeded=True)
+        layer.inverse_scale = 1 / layer.up.weight.std().item()
+        return layer
+
+    return built(odd=build)
+
+
+def test_reloading_draws_no_large_weight():
+    spreads = []
+
+    def build():
+        layer = LargeWithUnsavedGains(seeded=True)
+        layer.gains.fill_(1)
+        spreads.append(layer.up.weight.std().item())
+        return layer
+
+    assert not examine(**built(odd=build)).findings
+    assert [spread > 0 for spread in spreads] == [True, False]
+
+
 @fault("mismatch", "odd")
 def unsaved_buffer_beside_a_lazy_layer(bug):
     return built(lazy=lambda: nn.LazyLinear(WIDTH), odd=lambda: Projection(persistent=not bug))

@@ -57,6 +57,7 @@ def under(modes: list[Any], func: Callable[..., Any]) -> Callable[..., Any]:
             for _ in modes:
                 pop_dispatch_mode(None)
 
+    observed.__name__ = getattr(func, "__name__", "")
     return observed
 
 

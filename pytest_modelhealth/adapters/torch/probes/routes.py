@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import permutations
@@ -41,7 +41,8 @@ from pytest_modelhealth.redaction import redact
 
 LARGEST_REBUILT = 512 << 20  # bytes
 DRAWS = frozenset("rand rand_like uniform bernoulli".split())
-_INITIALISERS = ("normal_", "uniform_", "kaiming_uniform_")
+_INITIALISERS = ("normal", "uniform", "kaiming_uniform")
+_LEAST_LEFT_UNDRAWN = 1 << 18  # values of a weight
 _WEIGHING = ("linear", "conv", "addmm", "matmul")
 
 
@@ -66,6 +67,7 @@ class Reloading:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._fresh: nn.Module | None = None
+        self._skipped_draws = False
         with unobserved():
             tensors = () if subject.build else _unsaved(subject.layout)
             self._first = {place: tensor.clone() for place, tensor in dict(tensors).items()}
@@ -75,8 +77,14 @@ class Reloading:
         subject, layout = self._subject, self._subject.layout
         if all(layer.node.definition is None for layer in layout.layers.values()):
             return  # torch's own layers save all that they need
-        with blaming(layout):
-            fresh = self._built(subject.build) if subject.build else self._untrained_copy()
+        try:
+            with blaming(layout):
+                fresh = self._built(subject.build) if subject.build else self._untrained_copy()
+        except ModelRaised:
+            if not (self._skipped_draws and subject.build):
+                raise
+            with blaming(layout):
+                fresh = self._built(subject.build)
         if fresh is None:
             return
         try:
@@ -112,16 +120,27 @@ class Reloading:
             with TorchAdapter(subject, call, ours.input_spec, dormant=[], targets=()) as fresh:
                 return fresh.forward(trace=trace)
 
-        if _doubt(trained, forward()):
+        if not _doubt(trained, forward()):
+            return
+        if self._skipped_draws and ours.build:  # unsaved state may depend on those draws
+            with blaming(layout):
+                self._fresh = self._built(ours.build)
+                if self._fresh is not None:
+                    self._fresh.load_state_dict(model.state_dict())
+            yield from self.compare(trained, call)
+        else:
             first = trained.model.forward(trace=True)
             yield from _located("reloaded", trained, first, forward(trace=True))
 
     def _built(self, build: Callable[[], nn.Module]) -> nn.Module | None:
+        """A first build leaves large weights undrawn. One that follows it draws them all."""
         subject, model = self._subject, self._subject.layout.model
         tensors = tensors_of(model)
         if sum(tensor.nbytes for tensor in tensors if is_strided(tensor)) > LARGEST_REBUILT:
             raise CannotProbe("the model is too large to build twice and reload")
-        with subject.trial("train"), seeing_calls(_without_initialising):  # they may share parts
+        drawing = nullcontext() if self._skipped_draws else seeing_calls(self._without_large_draws)
+        self._skipped_draws = False
+        with subject.trial("train"), drawing:  # they may share parts
             reseed(subject.seed + 1)
             fresh = build()
         if fresh is model:
@@ -129,6 +148,20 @@ class Reloading:
         if _parts(fresh) != _parts(model):
             raise CannotProbe("a fresh model has other layers, so it cannot be reloaded")
         return fresh.to(subject.header.run.device)
+
+    def _without_large_draws(self, op: Op, func: Callable[..., Any]) -> Any:
+        """Drawing weights is most of a build's cost, and loading overwrites them."""
+        target = op.arg(0, "tensor")
+        if (
+            op.name in _INITIALISERS
+            and func.__name__.endswith("_")  # in place
+            and type(target) is nn.Parameter
+            and target.numel() >= _LEAST_LEFT_UNDRAWN
+        ):
+            self._skipped_draws = True
+            target.data.zero_()
+            return target
+        return func(*op.args, **op.kwargs)
 
     def _untrained_copy(self) -> nn.Module | None:
         """With no factory: a copy in which all that is not saved is as it was at the start."""
@@ -140,15 +173,6 @@ class Reloading:
             and not torch.equal(now, before)
         }
         return copy.deepcopy(self._subject.layout.model, first) if first else None
-
-
-def _without_initialising(op: Op, func: Callable[..., Any]) -> Any:
-    """Drawing weights is most of a build's cost, and loading overwrites them."""
-    target = op.arg(0, "tensor")
-    if getattr(func, "__name__", "") in _INITIALISERS and type(target) is nn.Parameter:
-        target.data.zero_()
-        return target
-    return func(*op.args, **op.kwargs)
 
 
 def _parts(model: nn.Module) -> dict[str, Any]:
