@@ -186,7 +186,8 @@ lr_scheduler:
 """
 
 
-def test_a_lightning_cli_config():
+def test_a_lightning_cli_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     config = write("cli.yaml", CLI)
     model = build(config)
     assert isinstance(model.net[1], nn.GELU)
@@ -211,7 +212,8 @@ def test_a_lightning_cli_config():
         ("model: {interval: epoch}\ntrainer: {precision: 16-mixed}", f"{__name__}.Regressor"),
     ],
 )
-def test_each_form_of_a_lightning_cli_config(text, component):
+def test_each_form_of_a_lightning_cli_config(tmp_path, monkeypatch, text, component):
+    monkeypatch.chdir(tmp_path)
     write("conf/model.yaml", f"class_path: {__name__}.Regressor\ninit_args: {{interval: epoch}}")
     write("conf/trainer.yaml", "precision: 16")
     options = options_of(write("conf/cli.yaml", text), component=component)

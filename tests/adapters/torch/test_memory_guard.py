@@ -104,7 +104,8 @@ def test_an_instance_is_checked_and_the_limit_can_be_raised(monkeypatch):
     ("membership", "file"),
     [("0::/pod/job", "pod/memory.max"), ("4:memory:/docker/1", "memory/memory.limit_in_bytes")],
 )
-def test_a_container_s_limit_counts(monkeypatch, membership, file):
+def test_a_container_s_limit_counts(tmp_path, monkeypatch, membership, file):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.delenv(VARIABLE)
     write("proc/self/cgroup", f"5:cpu:/\n{membership}\n")
     write("sys/fs/cgroup/pod/job/memory.max", "max\n")
