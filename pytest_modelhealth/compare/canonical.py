@@ -17,7 +17,9 @@ _LEAST_NUDGE = 2.0**-17
 def noise(key: str, count: int) -> Array:
     """Uniform, with mean 0 and variance 1. numpy fixes Philox's raw stream, but no distribution."""
     raw = np.random.Philox(key=zlib.crc32(key.encode())).random_raw((count + 1) // 2)
-    return raw.view(np.int32)[:count].astype(np.float32) * np.float32(math.sqrt(3) / 2**31)
+    values = raw.view(np.int32)[:count].astype(np.float32)
+    values *= np.float32(math.sqrt(3) / 2**31)
+    return values
 
 
 def canonical(name: str, shape: Sequence[int]) -> Array:
@@ -25,7 +27,8 @@ def canonical(name: str, shape: Sequence[int]) -> Array:
     values = noise(name, math.prod(shape)).reshape(shape)
     lengths = [length for length in shape if length > 1]
     if len(lengths) > 1:
-        return values / np.float32(math.sqrt(math.prod(lengths[1:])))
+        values /= np.float32(math.sqrt(math.prod(lengths[1:])))
+        return values
     return np.asarray(0.7 + 0.3 * values)
 
 

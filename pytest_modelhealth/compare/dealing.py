@@ -61,6 +61,8 @@ class Dealing:
     def _recut(self, parts: list[Array], news: Sequence[str]) -> list[Array]:
         shapes = [tuple(self.shapes[name]) for name in news]
         is_turned = self._is_turned(parts[0].shape, shapes[0])
+        if len(parts) == len(news) == 1 and not is_turned:
+            return [parts[0].reshape(shapes[0])]
         if is_turned and len(news) > 1:
             parts, is_turned = [part.T for part in parts], False
         pieces = (

@@ -17,6 +17,7 @@ from pytest_modelhealth.adapters.private import FakeTensor, functorch
 
 PLAIN = (Tensor, torch.nn.Parameter)  # exactly these classes: a subclass may do anything
 _WIDE = frozenset({torch.float32, torch.float64, torch.complex64, torch.complex128})
+_REAL = frozenset({torch.float32, torch.float64})
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 form_of = attrgetter("shape", "dtype", "device")
 _NUMPY_LACKS = {torch.bfloat16: torch.float32, torch.complex32: torch.complex64}
@@ -105,6 +106,8 @@ def _unwrap(tensor: Tensor) -> list[Tensor]:
 
 def to_array(tensor: Tensor) -> NDArray[Any]:
     """A dense copy on the host. `.numpy()` on the tensor itself would lock its storage."""
+    if type(tensor) in PLAIN and tensor.is_cpu and tensor.dtype in _REAL and is_strided(tensor):
+        return tensor.detach().clone().numpy()  # the same as below, in half the time
     tensor = local(tensor).detach()
     if tensor.is_nested:
         tensor = torch.cat([part.flatten() for part in tensor.unbind()])

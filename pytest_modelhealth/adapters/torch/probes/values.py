@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -40,6 +40,8 @@ from pytest_modelhealth.dump.names import join
 _MOST_PARTS = 4  # of a model whose parts are called one by one
 _MOST_CALLS = 4  # of one layer in one pass
 _FAINT = 0.05  # of a typical gradient
+
+_Dealt = Sequence[tuple[str, Array]]  # canonical weights, by name
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,13 @@ class ValueRecorder:
             self._values.draws |= now.torch_differs(before) or now.host_differs(before)
 
     def before_update(self, optimizer: Optimizer) -> None:
-        unscaled_later = getattr(optimizer, "grad_scale", None)  # by a fused step
-        scale = 1.0 if unscaled_later is None else float(unscaled_later)
+        scale = getattr(optimizer, "grad_scale", None)  # which a fused step divides by
         held = {id(tensor) for group in optimizer.param_groups for tensor in group["params"]}
         self._before = {
-            name: (to_array(tensor), to_array(tensor.grad) / scale)
+            name: (
+                to_array(tensor),
+                to_array(tensor.grad if scale is None else tensor.grad / float(scale)),
+            )
             for name, tensor in self._parameters().items()
             if id(tensor) in held and tensor.grad is not None
         }
@@ -132,11 +136,14 @@ class ValueRecorder:
             """Adam makes a full step of a gradient that is only rounding, so those weigh little."""
             if name not in before:
                 return None
-            weight, size = before[name][0], np.abs(before[name][1])
-            with np.errstate(all="ignore"):
-                return np.asarray((to_array(tensors[name]) - weight) * (size / (size + faint)))
+            moved, size = to_array(tensors[name]), np.abs(before[name][1])
+            moved -= before[name][0]
+            size /= size + faint
+            moved *= size
+            return moved
 
-        updates = self._gathered(update)
+        with np.errstate(all="ignore"):
+            updates = self._gathered(update)
         note = partial(self._note, number=self._updates)
         for role in ("mode", "batch", "prediction"):
             note(role, "", _together(self._parts[role]))
@@ -203,7 +210,7 @@ class ValueRecorder:
 
     def _set_start(self, layout: Layout) -> None:
         if self._plan.get("shared"):
-            _deal(layout, self._dealings[layout.root])
+            _deal(layout, self._dealings[layout.root].weights())
             reseed(layout.header.run.seed or 0)
         if direction := self._plan.get("nudge"):
             layers.nudge(_keyed(layout), direction)
@@ -219,9 +226,10 @@ class ValueRecorder:
                 own = {name for olds, _ in self._dealings[root].groups for name, _ in olds}
                 movable = [one for one in plan["movable"] if own.issuperset(one)]
                 self._dealings[root] = best_dealing(self._dealings[root], movable, old, forward)
+        weights = list(self._dealings[root].weights())
         for name in names:
             try:
-                trace = self._pass(part, name, self._dealings[root])
+                trace = self._pass(part, name, self._dealings[root], weights)
             except CannotProbe as reason:
                 self._values.missing = f"in {name} mode, {reason}"
                 continue
@@ -231,16 +239,21 @@ class ValueRecorder:
                 event.key = (*event.key[:2], event.key[2] + counts[event.key[:2]])
             known += trace.events
 
-    def _pass(self, part: _Part, name: str, dealing: Dealing) -> Trace:
+    def _pass(self, part: _Part, name: str, dealing: Dealing, weights: _Dealt = ()) -> Trace:
         """In float32, which hides less than half precision does, but for the pass that trains."""
         trace, was_fixed = None, self._draws_in_eval
+        traced = partial(self._traced, part, name, dealing, weights or list(dealing.weights()))
         if name != "train":
             with suppress(CannotProbe):
-                trace = self._traced(part, name, dealing, widened=True)
-        trace = trace or self._traced(part, name, dealing, widened=False)
-        return trace if self._draws_in_eval == was_fixed else self._pass(part, name, dealing)
+                trace = traced(widened=True)
+        trace = trace or traced(widened=False)
+        return (
+            trace if self._draws_in_eval == was_fixed else self._pass(part, name, dealing, weights)
+        )
 
-    def _traced(self, part: _Part, name: str, dealing: Dealing, *, widened: bool) -> Trace:
+    def _traced(
+        self, part: _Part, name: str, dealing: Dealing, weights: _Dealt, *, widened: bool
+    ) -> Trace:
         layout, is_training = part.layout, name == "train"
         subject = Subject(layout, InputSpec(), nullcontext)
         with ExitStack() as stack:
@@ -255,7 +268,7 @@ class ValueRecorder:
                 args, kwargs = map_tensors(_widened, (args, kwargs))
                 for tensor in (*_keyed(layout).values(), *_buffers(layout).values()):
                     tensor.data = _widened(tensor.data)
-            _deal(layout, dealing)
+            _deal(layout, weights)
             if direction := self._plan.get("nudge"):
                 layers.nudge(_keyed(layout), direction)
             if name == "isolated":
@@ -344,9 +357,9 @@ def _buffers(layout: Layout) -> dict[str, Tensor]:
     }
 
 
-def _deal(layout: Layout, dealing: Dealing) -> None:
+def _deal(layout: Layout, weights: Iterable[tuple[str, Array]]) -> None:
     tensors = _buffers(layout) | _keyed(layout)
-    for name, array in dealing.weights():
+    for name, array in weights:
         tensors[name].data = torch.empty_like(tensors[name]).copy_(torch.as_tensor(array))
 
 
