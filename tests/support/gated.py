@@ -3,6 +3,9 @@
 import json
 import textwrap
 
+import numpy as np
+import torch
+
 NETS = """
 from pathlib import Path
 
@@ -68,6 +71,9 @@ class Project:
             monkeypatch.delenv(name, raising=False)
         # A test file that is rewritten within a second would be read from its stale bytecode.
         monkeypatch.setattr("sys.dont_write_bytecode", True)
+        # As in a new process: a baseline notes whether anything drew numbers before its run.
+        torch.manual_seed(0)
+        np.random.seed(0)
         self.pytester, self.path = pytester, pytester.path
         self.folder = self.path / "__modelhealth__"
         pytester.makepyfile(nets=NETS)
