@@ -62,6 +62,7 @@ REFACTORS = [
     Change("near a tie", ("dense",)),
     Change("near a tie", ("summed", "dense", "redrawn")),
     Change("experts", ("renamed",)),
+    Change("experts", ("renamed", "wrapped", "fused")),
     Change("experts", ("einsum",)),
     Change("layer drop", ("renamed", "fused")),
     Change("lstm", ("split",)),

@@ -71,7 +71,13 @@ class Experts(nn.Module):
     def __init__(self, edits):
         super().__init__()
         self.edits, self.router = edits, nn.Linear(WIDTH, 8)
-        self.experts = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(8))
+        experts = [nn.Linear(WIDTH, WIDTH) for _ in range(8)]
+        if "wrapped" in edits:
+            self.experts = nn.Sequential()
+            for index, expert in enumerate(experts):
+                self.experts.add_module(f"expert_{index}", nn.Sequential(expert))
+        else:
+            self.experts = nn.ModuleList(experts)
 
     def forward(self, x):
         weight, choice = self.router(x).softmax(-1).max(-1, keepdim=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from heapq import nsmallest
@@ -16,6 +16,7 @@ from pytest_modelhealth.gate.profile import MEASURES, Bands, Layer, Profile, Wei
 
 T = TypeVar("T")
 Group = tuple[list[T], list[T]]  # things of the old model, and those that stand for them now
+_Indices = tuple[str, ...]
 
 _NEARBY = 24
 _BEAM = 8
@@ -181,12 +182,13 @@ class Alignment:
 
 
 def align(old: Profile, new: Profile) -> Alignment:
-    """By path where a path can be trusted, then by running order, then by size and likeness."""
-    groups = _by_path(old.layers, new.layers)
-    olds, news = unmatched(old.layers, new.layers, groups)
-    modules = [one for one in olds if one.module], [one for one in news if one.module]
-    groups += InOrder(_size, _group_cost).align(*modules)
-    groups += nearest(*unmatched(olds, news, groups), _signature, _layer_cost)
+    """By a path or index that can be trusted, then by running order, then by likeness."""
+    groups, in_order = _by_path(old.layers, new.layers), InOrder(_size, _group_cost)
+    modules = [one for one in old.layers if one.module], [one for one in new.layers if one.module]
+    for block in _numbered_blocks(old.layers, new.layers, unmatched(*modules, groups)):
+        groups += in_order.align(*block)
+    groups += in_order.align(*unmatched(*modules, groups))
+    groups += nearest(*unmatched(old.layers, new.layers, groups), _signature, _layer_cost)
     return _with_weights(old, new, groups)
 
 
@@ -237,6 +239,40 @@ def _series(layers: list[Layer]) -> dict[tuple[str, str], int]:
     for path in {path for layer in layers for path in lineage(layer.name)}:
         members[_series_of(path)].add(path)
     return {key: hash(frozenset(paths)) for key, paths in members.items()}
+
+
+def _numbered_blocks(old: list[Layer], new: list[Layer], loose: Group[Layer]) -> list[Group[Layer]]:
+    """The `loose` layers, by the innermost numbered block whose siblings all kept their sizes.
+
+    Statistics cannot tell blocks apart where chance decides which of them run, as with experts.
+    """
+    before, after = _sizes_by_index(old), _sizes_by_index(new)
+    blocks: dict[_Indices, Group[Layer]] = defaultdict(lambda: ([], []))
+    for side, layers in enumerate(loose):
+        for layer in layers:
+            indices = _indices(layer)
+            changed = (outer for outer in _prefixes(indices) if before[outer] != after[outer])
+            blocks[next(changed, indices)][side].append(layer)
+    return [block for indices, block in blocks.items() if indices]
+
+
+def _indices(layer: Layer) -> _Indices:
+    """Those of `blocks.2.expert_5.fc1` are 2 and 5."""
+    return tuple(re.findall(r"\d+(?=\.)|\b\d+$", layer.name))
+
+
+def _prefixes(indices: _Indices) -> list[_Indices]:
+    return [indices[:length] for length in range(len(indices) + 1)]
+
+
+def _sizes_by_index(layers: list[Layer]) -> dict[_Indices, Counter[_Indices]]:
+    """For each block, the size of each numbered block in it, and of the rest."""
+    sizes: dict[_Indices, Counter[_Indices]] = defaultdict(Counter)
+    for layer in layers:
+        indices = _indices(layer)
+        for outer in _prefixes(indices):
+            sizes[outer][indices[: len(outer) + 1]] += _size(layer)
+    return sizes
 
 
 def _unlike_weights(old: Weight, new: Weight) -> float:

@@ -1,6 +1,6 @@
 import pytest
 
-from benchmarks.gate_changes import HARMS, REFACTORS, judged
+from benchmarks.gate_changes import HARMS, REFACTORS, Change, judged
 
 SLOW = "24 layers"  # left to the benchmark
 
@@ -15,6 +15,13 @@ def test_a_refactor_passes_by_value(change, baselines):
     result, findings = judged(change, 0, baselines)
     assert [(one.layer, one.message) for one in findings] == []
     assert (result["method"], result["outcome"]) == ("values", "unchanged")
+
+
+@pytest.mark.parametrize("seed", [4, 7])
+@pytest.mark.parametrize("edits", [("renamed",), ("renamed", "wrapped", "fused")], ids=str)
+def test_experts_keep_their_partners_where_other_ones_are_called(edits, seed, baselines):
+    result, findings = judged(Change("experts", edits), seed, baselines)
+    assert (findings, result["outcome"]) == ((), "unchanged")
 
 
 @pytest.mark.parametrize("change", [one for one in HARMS if one.family != SLOW], ids=str)
