@@ -247,13 +247,14 @@ def _numbered_blocks(old: list[Layer], new: list[Layer], loose: Group[Layer]) ->
     Statistics cannot tell blocks apart where chance decides which of them run, as with experts.
     """
     before, after = _sizes_by_index(old), _sizes_by_index(new)
+    resized = {block for block in {*before, *after} if before[block] != after[block]}
     blocks: dict[_Indices, Group[Layer]] = defaultdict(lambda: ([], []))
     for side, layers in enumerate(loose):
         for layer in layers:
             indices = _indices(layer)
-            changed = (outer for outer in _prefixes(indices) if before[outer] != after[outer])
-            blocks[next(changed, indices)][side].append(layer)
-    return [block for indices, block in blocks.items() if indices]
+            block = next((outer for outer in _prefixes(indices) if outer in resized), indices)
+            blocks[block][side].append(layer)
+    return [group for block, group in blocks.items() if block]
 
 
 def _indices(layer: Layer) -> _Indices:
